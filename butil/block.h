@@ -1,0 +1,99 @@
+#pragma once
+
+// What an IOBuf refers to, and how the library's own layers reach it. Internal.
+
+#include <atomic>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <gdrpc/butil/iobuf.h>
+
+namespace gdrpc {
+
+class MemorySpace;
+class Region;
+
+// The bytes of a page list, in order: for each allocation, for each page, each piece.
+struct PageLayout {
+  struct Allocation {
+    std::byte* base;
+    Region* region;
+  };
+  std::vector<Allocation> allocations;
+  std::vector<size_t> page_offsets;  // From an allocation's base to a page's first piece.
+  size_t piece_size = 0;
+  size_t pieces_per_page = 1;
+  size_t piece_stride = 0;
+
+  size_t size() const {
+    return allocations.size() * page_offsets.size() * pieces_per_page * piece_size;
+  }
+};
+
+// A block's header, always in host memory. Whoever makes a block keeps its region, space and page
+// layout alive until `destroy` runs.
+struct Block {
+  std::atomic<uint32_t> references{1};
+  Location location;
+  // Holds bytes that IOBuf::append copied in. Its boundaries mean nothing to the user, and bytes
+  // that a reference covers never change.
+  bool ordinary = false;
+  bool writable = true;
+  std::byte* data = nullptr;  // Null for a page list.
+  size_t capacity = 0;
+  Region* region = nullptr;      // Null if the memory is not registrable, and for a page list.
+  MemorySpace* space = nullptr;  // Set for device and pinned memory.
+  const PageLayout* pages = nullptr;
+  void (*destroy)(Block*) = nullptr;  // Runs on the thread that drops the last reference.
+
+  void AddReference() { references.fetch_add(1, std::memory_order_relaxed); }
+  bool unique() const { return references.load(std::memory_order_acquire) == 1; }
+  void DropReference() {
+    if (unique() || references.fetch_sub(1, std::memory_order_acq_rel) == 1) destroy(this);
+  }
+};
+
+// A block over memory that something else owns.
+struct OutsideBlock : Block {
+  OutsideBlock();
+
+  std::function<void()> on_release;
+  std::shared_ptr<const void> keep_alive;  // Dropped before on_release runs.
+};
+
+// A heap block with room for at least `size` bytes, or null. Small ones are cached per thread.
+Block* NewHeapBlock(size_t size);
+
+class IOBufAccess {
+ public:
+  using Ref = IOBuf::Ref;
+
+  static std::span<const Ref> Refs(const IOBuf& buffer) { return {buffer.refs(), buffer.count_}; }
+
+  // Takes over the caller's reference to `block`.
+  static IOBuf Wrap(Block* block, size_t offset, size_t size) {
+    IOBuf buffer;
+    buffer.Push({block, offset, size});
+    return buffer;
+  }
+
+  // Grows `buffer` by `size` contiguous ordinary bytes, for the caller to fill. `size` is not 0.
+  static std::byte* Extend(IOBuf& buffer, size_t size);
+  // Like Extend, but by whatever is convenient: at least 1 byte and at most `wanted`.
+  static std::span<std::byte> ExtendSome(IOBuf& buffer, size_t wanted);
+
+ private:
+  static size_t TailRoom(const IOBuf& buffer);
+  static std::byte* GrowTail(IOBuf& buffer, size_t size);
+  static std::byte* AddBlock(IOBuf& buffer, size_t size);
+};
+
+using BlockRef = IOBufAccess::Ref;
+
+// Fails if any part of `destination` may not be written.
+Status CheckWritable(const IOBuf& destination);
+
+}  // namespace gdrpc

@@ -1,0 +1,228 @@
+#include <sched.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include <gdrpc/butil/error.h>
+#include <gdrpc/butil/event_loop.h>
+#include <gdrpc/butil/worker_pool.h>
+
+namespace gdrpc {
+namespace {
+
+using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
+
+// How long a loop that a caller has left may stay vacant, at most twice over.
+constexpr Duration kVacancy = 2ms;
+// While pollers are busy and descriptors are quiet, epoll is asked only this often.
+constexpr Duration kEpollInterval = 20us;
+// A spinning loop offers its core to other threads after this many empty turns.
+constexpr unsigned kTurnsPerYield = 16;
+
+}  // namespace
+
+Result<std::shared_ptr<EventLoop>> EventLoop::Start(const std::string& name, Duration spin) {
+  UniqueFd epoll(epoll_create1(EPOLL_CLOEXEC));
+  UniqueFd wakeup(epoll.valid() ? eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK) : -1);
+  epoll_event event{EPOLLIN | EPOLLET, {nullptr}};
+  if (!wakeup.valid() || epoll_ctl(epoll.get(), EPOLL_CTL_ADD, wakeup.get(), &event) != 0) {
+    return Error(Code::kSystemError, "cannot create an event loop: {}", ErrnoText(errno));
+  }
+  std::shared_ptr<EventLoop> loop(new EventLoop(std::move(epoll), std::move(wakeup), spin));
+  GDRPC_ASSIGN_OR_RETURN(loop->thread_,
+                         StartThread(name, [raw = loop.get()] { raw->ThreadMain(); }));
+  return loop;
+}
+
+EventLoop::EventLoop(UniqueFd epoll, UniqueFd wakeup, Duration spin)
+    : epoll_(std::move(epoll)),
+      wakeup_(std::move(wakeup)),
+      spin_(spin),
+      scratch_(new std::byte[kScratchSize]),
+      events_(new epoll_event[kMaxEvents]) {}
+
+EventLoop::~EventLoop() { Stop(); }
+
+void EventLoop::Stop() {
+  std::call_once(stopped_, [this] {
+    if (!thread_.joinable()) return;
+    stopping_ = true;
+    eventfd_write(wakeup_.get(), 1);
+    Summon();
+    thread_.join();
+  });
+}
+
+Status EventLoop::Watch(int fd, uint32_t epoll_events, FdWatcher* watcher) {
+  epoll_event event{epoll_events, {watcher}};
+  if (epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, fd, &event) == 0) return {};
+  if (errno == ENOENT && epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) == 0) return {};
+  return Error(Code::kSystemError, "cannot watch a descriptor: {}", ErrnoText(errno));
+}
+
+void EventLoop::Unwatch(int fd, FdWatcher* watcher) {
+  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
+  for (epoll_event& event : std::span(events_.get(), event_count_)) {
+    if (event.data.ptr == watcher) event.data.ptr = nullptr;
+  }
+}
+
+void EventLoop::StartPolling(Poller* poller) {
+  poller->last_busy_ = now();
+  if (poller->index_ != Poller::kNotPolled) return;
+  poller->index_ = pollers_.size();
+  pollers_.push_back(poller);
+}
+
+void EventLoop::StopPolling(Poller* poller) {
+  if (poller->index_ == Poller::kNotPolled) return;
+  pollers_[std::exchange(poller->index_, Poller::kNotPolled)] = nullptr;
+}
+
+bool EventLoop::PollAll() {
+  bool busy = false;
+  bool has_gaps = false;
+  // Any call to a poller may add or remove pollers, itself included.
+  for (size_t i = 0; i < pollers_.size(); ++i) {
+    Poller* poller = pollers_[i];
+    const auto present = [&] { return pollers_[i] != nullptr; };
+    bool found = present() && poller->Poll();
+    if (!found && present() && now() - poller->last_busy_ >= spin_) {
+      poller->Arm();
+      found = present() && poller->Poll();
+      if (!found && present()) StopPolling(poller);
+    }
+    if (found && present()) poller->last_busy_ = now();
+    busy |= found;
+    has_gaps |= !present();
+  }
+  if (has_gaps) {
+    std::erase(pollers_, nullptr);
+    for (size_t i = 0; i < pollers_.size(); ++i) pollers_[i]->index_ = i;
+  }
+  return busy;
+}
+
+bool EventLoop::WaitForDescriptors(int timeout_ms) {
+  event_count_ = std::max(0, epoll_wait(epoll_.get(), events_.get(), kMaxEvents, timeout_ms));
+  if (timeout_ms != 0) {
+    state_.store(State::kRunning, std::memory_order_relaxed);
+    set_now(Clock::now());
+  }
+  last_epoll_ = now();
+  if (event_count_ == 0) return false;
+  last_fd_event_ = now();
+  for (const epoll_event& event : std::span(events_.get(), event_count_)) {
+    if (event.data.ptr != nullptr) static_cast<FdWatcher*>(event.data.ptr)->OnFdReady(event.events);
+  }
+  event_count_ = 0;
+  return true;
+}
+
+void EventLoop::Sleep() {
+  // A poster either sees this state and writes to the eventfd, or its task is seen here.
+  state_.store(State::kSleeping);
+  const TimePoint next = NextTimer();
+  if (HasTasks() || next <= now()) {
+    state_.store(State::kRunning, std::memory_order_relaxed);
+    return;
+  }
+  const auto wait =
+      std::chrono::ceil<std::chrono::milliseconds>(std::min<Duration>(next - now(), 1h));
+  if (WaitForDescriptors(static_cast<int>(wait.count()))) last_busy_ = now();
+}
+
+// `goal` is the latch that a driving caller waits for.
+void EventLoop::Turn(const Latch* goal) {
+  bool busy = RunDue(Clock::now());
+  if (goal != nullptr && goal->is_open()) return;
+  busy |= PollAll();
+  if (pollers_.empty() || now() - last_fd_event_ < spin_ || now() - last_epoll_ >= kEpollInterval) {
+    busy |= WaitForDescriptors(0);
+  }
+  if (busy) {
+    RunDue(now());
+    last_busy_ = now();
+    idle_turns_ = 0;
+  } else if (pollers_.empty() && now() - last_busy_ >= spin_) {
+    Sleep();
+  } else if (++idle_turns_ % kTurnsPerYield == 0) {
+    sched_yield();
+  }
+}
+
+void EventLoop::ThreadMain() {
+  const Scope scope(*this);
+  while (!stopping_.load(std::memory_order_relaxed)) {
+    Turn(nullptr);
+    if (!has_interest() && caller_wants_loop_.load(std::memory_order_relaxed) && !HasTasks()) {
+      caller_wants_loop_.store(false, std::memory_order_relaxed);
+      Vacate();
+      WaitUntilNeeded();
+    }
+  }
+  Close();
+}
+
+bool EventLoop::Drive(Task* task, Latch& latch) {
+  if (!TryTake()) {
+    caller_wants_loop_.store(true, std::memory_order_relaxed);
+    if (!PostTask(task)) return false;
+    latch.Wait();
+    return true;
+  }
+  drives_.store(drives_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  {
+    const Scope scope(*this);
+    (void)PostTask(task);  // Only the loop's own thread closes it, and only while running it.
+    while (!latch.is_open() && !stopping_.load(std::memory_order_relaxed)) Turn(&latch);
+  }
+  Vacate();
+  latch.Wait();
+  return true;
+}
+
+bool EventLoop::TryTake() {
+  State vacant = State::kVacant;
+  return state_.compare_exchange_strong(vacant, State::kRunning);
+}
+
+void EventLoop::Vacate() {
+  const bool needed = has_interest() || HasTasks();
+  state_.store(State::kVacant);
+  // A thread that posted just before the store saw a running loop, and woke nobody.
+  if (needed || HasPosted() || standby_asleep_.load()) Summon();
+}
+
+void EventLoop::OnPosted() {
+  const State state = state_.load();
+  if (state == State::kSleeping) eventfd_write(wakeup_.get(), 1);
+  if (state == State::kVacant) Summon();
+}
+
+void EventLoop::Summon() {
+  const std::lock_guard lock(standby_mutex_);
+  summoned_ = true;
+  standby_.notify_one();
+}
+
+// The loop's own thread stands by here while callers drive, and returns running the loop.
+void EventLoop::WaitUntilNeeded() {
+  std::unique_lock lock(standby_mutex_);
+  for (;;) {
+    const uint64_t drives = drives_.load(std::memory_order_relaxed);
+    standby_.wait_for(lock, kVacancy, [this] { return summoned_; });
+    const bool summoned = std::exchange(summoned_, false);
+    if (!summoned && drives != drives_.load(std::memory_order_relaxed)) continue;
+    if (TryTake()) return;
+    if (summoned) continue;
+    // One caller has held the loop for a while. Sleep until it leaves.
+    standby_asleep_.store(true);
+    if (state_.load() != State::kVacant) standby_.wait(lock, [this] { return summoned_; });
+    standby_asleep_.store(false);
+  }
+}
+
+}  // namespace gdrpc

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include <gdrpc/butil/latch.h>
+#include <gdrpc/butil/scheduler.h>
+#include <gdrpc/butil/status.h>
+#include <gdrpc/butil/unique_fd.h>
+
+struct epoll_event;
+
+namespace gdrpc {
+
+// Told when a descriptor is ready. Level-triggered.
+class FdWatcher {
+ public:
+  virtual void OnFdReady(uint32_t epoll_events) = 0;
+
+ protected:
+  ~FdWatcher() = default;
+};
+
+// A source of events that can be checked without a system call, such as a completion queue. The
+// loop polls it on every turn while it is busy. Once it has been quiet for the loop's spin time, it
+// is armed and left alone, until its owner calls StartPolling again.
+class Poller {
+ public:
+  // Handles what is there. Returns whether there was anything.
+  virtual bool Poll() = 0;
+  // Arranges for a watched descriptor to report the next event. The loop polls once more
+  // afterwards, so that an event which came just before is not missed.
+  virtual void Arm() = 0;
+
+ protected:
+  ~Poller() = default;
+
+ private:
+  friend class EventLoop;
+  static constexpr size_t kNotPolled = SIZE_MAX;
+  size_t index_ = kNotPolled;
+  TimePoint last_busy_;
+};
+
+// A Scheduler with a thread, epoll and pollers. It spins briefly after any work, then sleeps.
+// Except where noted, its methods are for the thread that is running it.
+class EventLoop final : public Scheduler {
+ public:
+  // `name` names the thread.
+  static Result<std::shared_ptr<EventLoop>> Start(const std::string& name, Duration spin);
+  ~EventLoop() override;
+
+  // Runs the tasks already posted and ends the thread. From outside the loop; idempotent.
+  void Stop();
+
+  // Adds the descriptor, or changes its events.
+  Status Watch(int fd, uint32_t epoll_events, FdWatcher* watcher);
+  // The watcher hears nothing more, even of events already collected.
+  void Unwatch(int fd, FdWatcher* watcher);
+
+  // Both are idempotent, and may be called from Poll or Arm.
+  void StartPolling(Poller* poller);
+  void StopPolling(Poller* poller);
+
+  // From outside any loop: runs `task` on the loop and waits for `latch`, which the loop must open.
+  // If nothing else is of interest to the loop, the calling thread runs it meanwhile, which saves
+  // two thread hops; it may then lie unattended for a few milliseconds, in case the caller comes
+  // back. Returns false, with the task untouched, if the loop has stopped.
+  [[nodiscard]] bool Drive(Task* task, Latch& latch);
+
+  // Space for a read whose bytes are used up before control returns to the loop.
+  std::span<std::byte> scratch() { return {scratch_.get(), kScratchSize}; }
+
+ private:
+  static constexpr size_t kScratchSize = 256 << 10;
+  static constexpr int kMaxEvents = 64;
+
+  enum class State { kRunning, kSleeping, kVacant };
+
+  EventLoop(UniqueFd epoll, UniqueFd wakeup, Duration spin);
+
+  void OnPosted() override;
+  void ThreadMain();
+  void Turn(const Latch* goal);
+  bool PollAll();
+  bool WaitForDescriptors(int timeout_ms);
+  void Sleep();
+  bool TryTake();
+  void Vacate();
+  void Summon();
+  void WaitUntilNeeded();
+
+  const UniqueFd epoll_;
+  const UniqueFd wakeup_;
+  const Duration spin_;
+  const std::unique_ptr<std::byte[]> scratch_;
+  const std::unique_ptr<epoll_event[]> events_;
+  int event_count_ = 0;
+  std::vector<Poller*> pollers_;
+  TimePoint last_busy_;
+  TimePoint last_epoll_;
+  TimePoint last_fd_event_;
+  unsigned idle_turns_ = 0;
+
+  // Who runs the loop.
+  alignas(64) std::atomic<State> state_{State::kRunning};
+  std::atomic<bool> caller_wants_loop_{false};
+  std::atomic<bool> stopping_{false};
+  std::atomic<uint64_t> drives_{0};
+  std::atomic<bool> standby_asleep_{false};
+  std::mutex standby_mutex_;
+  std::condition_variable standby_;
+  bool summoned_ = false;
+  std::once_flag stopped_;
+  std::thread thread_;
+};
+
+}  // namespace gdrpc

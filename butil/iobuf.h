@@ -1,0 +1,127 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <iosfwd>
+#include <string>
+#include <string_view>
+
+#include <gdrpc/butil/location.h>
+#include <gdrpc/butil/status.h>
+
+namespace gdrpc {
+
+struct Block;
+
+// A sequence of bytes held as references to counted blocks, each in host, pinned or device memory.
+// Copying, appending, cutting and slicing share the blocks and move no bytes. No operation lets the
+// CPU touch device memory.
+//
+// One IOBuf is used by one thread at a time; IOBufs that share blocks may be on different threads.
+// Lengths and offsets past the end are clamped, except where a Status is returned.
+class IOBuf {
+ public:
+  // One run of bytes from one block.
+  struct Part {
+    void* data;  // Null for a page list, which is not contiguous.
+    size_t size;
+    Location location;
+  };
+
+  // Parts made by Allocate, and parts that arrive in a call, start on this boundary.
+  static constexpr size_t kAlignment = 256;
+
+  IOBuf() {}  // NOLINT(modernize-use-equals-default): leaves the inline references unset
+  explicit IOBuf(std::string_view bytes) { append(bytes); }
+  IOBuf(const IOBuf& other) { append(other); }
+  IOBuf(IOBuf&& other) noexcept { Take(other); }
+  IOBuf& operator=(const IOBuf& other);
+  IOBuf& operator=(IOBuf&& other) noexcept;
+  ~IOBuf() { clear(); }
+
+  // One contiguous, uninitialised, writable part on the heap. It is not registered with a NIC;
+  // Runtime::Allocate gives memory that is.
+  static Result<IOBuf> Allocate(size_t size);
+
+  // Refers to outside host memory. `on_release` runs once, on the thread that drops the last
+  // reference. Const memory cannot be a destination. For memory that is registered or may be on a
+  // GPU, use Runtime::Borrow.
+  static IOBuf Adopt(void* data, size_t size, std::function<void()> on_release = {});
+  static IOBuf Adopt(const void* data, size_t size, std::function<void()> on_release = {});
+
+  size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  bool has_device_memory() const;
+
+  size_t part_count() const { return count_; }
+  Part part(size_t index) const;
+
+  // Copies host bytes to the end.
+  void append(const void* data, size_t size);
+  void append(std::string_view bytes) { append(bytes.data(), bytes.size()); }
+  // Shares or takes another buffer's blocks.
+  void append(const IOBuf& other);
+  void append(IOBuf&& other);
+
+  // Removes the first `size` bytes and returns them.
+  IOBuf cut(size_t size);
+  // Shares `size` bytes from `offset` on.
+  IOBuf slice(size_t offset, size_t size) const;
+  void pop_front(size_t size);
+  void pop_back(size_t size);
+  void clear() {
+    if (count_ != 0 || heap_ != nullptr) Release();
+  }
+
+  // Copy bytes out to host memory, or in from it. Device parts go through the GPU's stream pool,
+  // and the call blocks until they have. For other copies see <gdrpc/butil/iobuf_copy.h>.
+  Status copy_to(void* host, size_t size, size_t offset = 0) const;
+  Status copy_from(const void* host, size_t size, size_t offset = 0);
+  Result<std::string> to_string() const;
+
+ private:
+  friend class IOBufAccess;
+
+  struct Ref {
+    Block* block;
+    size_t offset;
+    size_t size;
+  };
+  static constexpr uint32_t kInlineRefs = 2;
+
+  Ref* refs() { return (heap_ != nullptr ? heap_ : inline_) + head_; }
+  const Ref* refs() const { return (heap_ != nullptr ? heap_ : inline_) + head_; }
+
+  void Take(IOBuf& other) {
+    heap_ = other.heap_;
+    size_ = other.size_;
+    count_ = other.count_;
+    capacity_ = other.capacity_;
+    head_ = other.head_;
+    if (heap_ == nullptr) {
+      for (uint32_t i = head_; i < head_ + count_; ++i) inline_[i] = other.inline_[i];
+    }
+    other.Forget();
+  }
+  void Forget() {
+    heap_ = nullptr;
+    size_ = count_ = head_ = 0;
+    capacity_ = kInlineRefs;
+  }
+  void Release();
+  void Push(Ref ref);
+  void MakeRoom();
+
+  Ref* heap_ = nullptr;
+  size_t size_ = 0;
+  uint32_t head_ = 0;
+  uint32_t count_ = 0;
+  uint32_t capacity_ = kInlineRefs;
+  Ref inline_[kInlineRefs];
+};
+
+// Prints the size and the first parts, with the leading bytes of those in host memory.
+std::ostream& operator<<(std::ostream& out, const IOBuf& buffer);
+
+}  // namespace gdrpc

@@ -1,0 +1,21 @@
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+
+#include <gdrpc/butil/latch.h>
+
+namespace gdrpc {
+
+void Latch::Wait() {
+  uint32_t seen = kClosed;
+  state_.compare_exchange_strong(seen, kAwaited, std::memory_order_acquire);
+  while (!is_open()) syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, kAwaited, nullptr);
+}
+
+void Latch::WakeAll(const void* address) {
+  syscall(SYS_futex, address, FUTEX_WAKE_PRIVATE, INT_MAX);
+}
+
+}  // namespace gdrpc

@@ -1,0 +1,11 @@
+# Libraries that gdrpc links. libibverbs and the CUDA driver are loaded at run time, so only their
+# headers are needed here.
+
+find_package(Threads REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(fmt REQUIRED)
+find_package(gflags REQUIRED)
+find_package(PkgConfig REQUIRED)
+# glog's own CMake package asks for libunwind's headers, which conflict with LLVM's on Debian.
+pkg_check_modules(glog REQUIRED IMPORTED_TARGET libglog)
+find_path(GDRPC_VERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
