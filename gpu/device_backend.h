@@ -1,0 +1,107 @@
+#pragma once
+
+// What the library needs of a GPU beyond the public Device. Internal. Everything here is
+// thread-safe and may block in the driver, so none of it is for an I/O loop.
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <gdrpc/butil/memory_space.h>
+#include <gdrpc/gpu/device.h>
+#include <gdrpc/gpu/options.h>
+#include <gdrpc/gpu/region_memory.h>
+
+namespace gdrpc {
+
+class DeviceBackend;
+struct CopyPiece;
+
+// The work behind a Stream. Destroying it waits for that work.
+class StreamBackend {
+ public:
+  virtual ~StreamBackend() = default;
+
+  virtual StreamHandle handle() const = 0;
+  // Neither range may cross from one allocation into another.
+  virtual Status Copy(void* destination, const void* source, size_t size) = 0;
+  // Between two devices whose Reach is kPeerCopy. The stream belongs to one of them.
+  virtual Status CopyBetween(void* destination, DeviceBackend& to, const void* source,
+                             DeviceBackend& from, size_t size) = 0;
+  // One launch of the copy kernel. The table is in pinned memory and stays unchanged until the
+  // stream is idle. Its pieces hold `bytes` in all, in memory that kernels on this device reach.
+  virtual Status CopyPieces(std::span<const CopyPiece> table, size_t bytes) = 0;
+  virtual Status Fill(void* destination, uint8_t value, size_t size) = 0;
+  virtual Status Delay(std::chrono::nanoseconds duration) = 0;
+
+  virtual Status Synchronize() = 0;
+  // Does not wait. A failure also means that the stream touches no more memory.
+  virtual Result<bool> IsIdle() = 0;
+};
+
+// A point in a stream: a recorded event, which is reused once this is destroyed.
+class StreamMark {
+ public:
+  virtual ~StreamMark() = default;
+  // Whether the work queued before the mark has ended. Does not wait.
+  virtual Result<bool> Reached() = 0;
+};
+
+// Whatever a backend hands out keeps the backend alive.
+class DeviceBackend : public Device, public std::enable_shared_from_this<DeviceBackend> {
+ public:
+  enum class Priority { kNormal, kHigh };
+  // How this device gets at another's memory.
+  enum class Reach { kDirect, kPeerCopy, kNone };
+
+  Result<Stream> CreateStream() final;
+  virtual Result<std::unique_ptr<StreamBackend>> NewStream(Priority priority) = 0;
+  // Marks the end of the work now on one of this device's streams. Null is the default stream.
+  virtual Result<std::unique_ptr<StreamMark>> Mark(StreamHandle stream) = 0;
+
+  virtual Result<std::unique_ptr<RegionMemory>> AllocateRegion(size_t size) = 0;
+  virtual Result<std::unique_ptr<RegionMemory>> AllocatePinned(size_t size) = 0;
+
+  virtual Reach ReachOf(const DeviceBackend& other) const = 0;
+  // Whether kernels on this device can use pinned memory at its host address.
+  virtual bool ReachesPinned(const void* address) = 0;
+  // Fails unless the range lies in one allocation of this device, or in adjoining VMM mappings.
+  virtual Status CheckRange(std::span<std::byte> range) = 0;
+
+  // These mean what they mean in MemorySpace.
+  virtual MemorySpace::RemoteWrites remote_writes() const = 0;
+  virtual Status FlushRemoteWrites() = 0;
+  virtual Result<UniqueFd> ExportDmaBuf(std::span<std::byte> range) = 0;
+  virtual Result<std::vector<std::span<std::byte>>> SplitAtMappings(std::span<std::byte> range) = 0;
+  virtual Result<std::byte*> PinnableAddress(std::byte* address) = 0;
+};
+
+// All the devices of one backend.
+class Platform {
+ public:
+  struct Pointer {
+    Location location;
+    bool registrable = true;
+  };
+  static constexpr int kNoDevice = -1;
+
+  virtual ~Platform() = default;
+
+  // Called by one thread at a time, and not again for an ordinal that opened.
+  virtual Result<std::shared_ptr<DeviceBackend>> Open(int ordinal) = 0;
+  // Initialises nothing. A range that is only partly pinned is plain host memory.
+  virtual Result<Pointer> Classify(const void* address, size_t size) = 0;
+  // kNoDevice for the default stream of a thread that has no current context.
+  virtual Result<int> DeviceOf(StreamHandle stream) = 0;
+};
+
+// These load and open nothing. In a build without CUDA, the first gives a platform with no devices.
+std::unique_ptr<Platform> NewCudaPlatform(const GpuOptions& options);
+std::unique_ptr<Platform> NewEmulatedPlatform(const GpuOptions& options);
+// Takes every pointer for host memory, and fails to open a device with `reason`.
+std::unique_ptr<Platform> NewAbsentPlatform(Status reason);
+
+}  // namespace gdrpc
