@@ -1,0 +1,22 @@
+#pragma once
+
+// The whole public API. Each of these headers may also be included alone; all others are internal.
+
+#include <gdrpc/butil/iobuf.h>
+#include <gdrpc/butil/iobuf_copy.h>
+#include <gdrpc/butil/location.h>
+#include <gdrpc/butil/status.h>
+#include <gdrpc/butil/units.h>
+#include <gdrpc/gpu/device.h>
+#include <gdrpc/gpu/options.h>
+#include <gdrpc/rdma/options.h>
+#include <gdrpc/rpc/channel.h>
+#include <gdrpc/rpc/completion_queue.h>
+#include <gdrpc/rpc/controller.h>
+#include <gdrpc/rpc/message.h>
+#include <gdrpc/rpc/options.h>
+#include <gdrpc/rpc/path.h>
+#include <gdrpc/rpc/registration.h>
+#include <gdrpc/rpc/runtime.h>
+#include <gdrpc/rpc/server.h>
+#include <gdrpc/rpc/server_call.h>

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+#include <gdrpc/butil/iobuf.h>
+#include <gdrpc/butil/location.h>
+#include <gdrpc/butil/status.h>
+#include <gdrpc/rpc/path.h>
+
+namespace gdrpc {
+
+class ControllerState;
+
+// A call's settings, attachments and outcome, on the client.
+//
+// It serves one call at a time and may be reused, also from the call's callback. Settings persist;
+// the request attachment and the destination are used up by the call. While a call is in flight,
+// only Cancel may be used.
+class Controller {
+ public:
+  Controller();
+  Controller(const Controller&) = delete;
+  Controller& operator=(const Controller&) = delete;
+  // Cancels a call in flight and waits for it to end. On an event loop it cannot wait: the response
+  // is then left alone, but the call's buffers are in use until its callback runs.
+  ~Controller();
+
+  // From the start of the call. The default is RuntimeOptions::timeout; see also kNoTimeout.
+  void set_timeout(std::chrono::nanoseconds timeout);
+  // The request attachment is read, and the destination written, only after the work that is on
+  // this stream when the call starts. The stream itself never waits.
+  void set_stream(StreamHandle stream);
+  // Fail with kPathUnavailable, at either end, rather than stage any of an attachment.
+  void set_require_direct(bool require);
+  // Told as the response attachment is granted and arrives. It runs on an event loop, must not
+  // block, and may cancel. Small attachments that travel with their message report nothing.
+  void set_on_progress(std::function<void(const Progress&)> on_progress);
+
+  // The call takes these bytes, and has dropped them by the time it ends.
+  IOBuf& request_attachment();
+  // Where the response attachment lands, instead of in a pool. The sizes must be equal. After a
+  // failure its contents are unspecified.
+  void receive_into(IOBuf destination);
+
+  // Ends the call in flight soon, with kCancelled unless it ends otherwise first. Before the first
+  // call, or after Reset, it cancels the next one; between calls it does nothing. Thread-safe.
+  void Cancel();
+
+  // The rest describes the last call.
+  const Status& status() const;
+  IOBuf& response_attachment();
+  // False only if it is certain that the server did not run the handler and never will.
+  bool handler_may_have_run() const;
+  Path request_path() const;
+  Path response_path() const;
+
+  // As if newly made.
+  void Reset();
+
+ private:
+  friend class Channel;
+  ControllerState* state_;
+};
+
+}  // namespace gdrpc

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+
+#include <gdrpc/butil/iobuf.h>
+#include <gdrpc/butil/status.h>
+
+namespace google::protobuf {
+class MessageLite;
+}
+
+namespace gdrpc {
+
+// Appends the message's encoding to `bytes`. Fails if a required field is missing.
+Status Serialize(const google::protobuf::MessageLite& message, IOBuf* bytes);
+// Replaces the message's contents. `failure` is the code to return for bytes that do not parse.
+Status Parse(const IOBuf& bytes, google::protobuf::MessageLite* message,
+             Code failure = Code::kInvalidArgument);
+
+// NOLINTBEGIN(google-explicit-constructor): both types exist to be converted to
+
+// A call's request: a protobuf message, or bytes in host memory. It is read before Call returns.
+class RequestView {
+ public:
+  RequestView(const google::protobuf::MessageLite& message) : source_(&message) {}
+  RequestView(const IOBuf& bytes) : source_(&bytes) {}
+  RequestView(std::string_view bytes) : source_(bytes) {}
+  RequestView(const std::string& bytes) : source_(std::string_view(bytes)) {}
+  RequestView(const char* text) : source_(std::string_view(text)) {}
+
+  Status AppendTo(IOBuf* bytes) const;
+
+ private:
+  std::variant<const google::protobuf::MessageLite*, const IOBuf*, std::string_view> source_;
+};
+
+// Where a call's response goes: a protobuf message, bytes, or nowhere. It must stay valid until the
+// call ends.
+class ResponseSlot {
+ public:
+  ResponseSlot(std::nullptr_t = nullptr) {}
+  ResponseSlot(google::protobuf::MessageLite* message) : message_(message) {}
+  ResponseSlot(IOBuf* bytes) : buffer_(bytes) {}
+  ResponseSlot(std::string* bytes) : string_(bytes) {}
+
+  Status Fill(IOBuf&& bytes) const;
+
+ private:
+  google::protobuf::MessageLite* message_ = nullptr;
+  IOBuf* buffer_ = nullptr;
+  std::string* string_ = nullptr;
+};
+
+// NOLINTEND(google-explicit-constructor)
+
+}  // namespace gdrpc

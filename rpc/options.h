@@ -1,0 +1,86 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <optional>
+
+#include <gdrpc/butil/location.h>
+#include <gdrpc/butil/status.h>
+#include <gdrpc/butil/units.h>
+#include <gdrpc/gpu/options.h>
+#include <gdrpc/rdma/options.h>
+#include <gdrpc/rpc/path.h>
+
+namespace gdrpc {
+
+// A timeout that never expires.
+inline constexpr std::chrono::nanoseconds kNoTimeout = std::chrono::nanoseconds::max();
+
+struct RuntimeOptions {
+  // Starts from the values below, overridden by GDRPC_* variables and then by --gdrpc_* flags. A
+  // value that cannot be read becomes the Runtime's status.
+  RuntimeOptions();
+
+  // For calls that set none.
+  std::chrono::nanoseconds timeout = std::chrono::seconds(30);
+  // How long a peer gets to let go of an ended call's buffers before its connection is closed.
+  std::chrono::nanoseconds grace = std::chrono::seconds(1);
+  // For one address, handshake included.
+  std::chrono::nanoseconds connect_timeout = std::chrono::seconds(10);
+  // For the message that proves one pair of NICs.
+  std::chrono::nanoseconds probe_timeout = std::chrono::seconds(1);
+  // How long an incoming attachment waits for room in a full pool before its call fails.
+  std::chrono::nanoseconds pool_wait = std::chrono::seconds(1);
+  // How long an event loop polls after its last work before it sleeps.
+  std::chrono::nanoseconds spin = std::chrono::microseconds(100);
+
+  // Event loops that this runtime's channels share. Each server has its own.
+  int client_loops = 1;
+
+  // A request or response message; with a stock brpc peer, the whole frame.
+  size_t max_message_size = 64 * kMiB;
+  size_t max_attachment_size = 64 * kGiB;
+  // Unsent messages on one connection, beyond which new calls fail with kOvercrowded.
+  size_t max_backlog = 64 * kMiB;
+
+  // The largest piece in which an attachment moves.
+  size_t chunk_size = kMiB;
+  // How many bytes one connection grants ahead.
+  size_t window = 8 * kMiB;
+  // Pool memory that one connection's unfinished attachments may hold. One alone may exceed it.
+  size_t landing_quota = 4 * kGiB;
+  // Staging memory, for each direction, GPU and NIC.
+  size_t staging_budget = 256 * kMiB;
+
+  PoolOptions host_pool;
+  GpuOptions gpu;
+  RdmaOptions rdma;
+
+ private:
+  friend Status CheckOptions(const RuntimeOptions& options);
+  Status unreadable_;
+};
+
+struct ChannelOptions {
+  // Anything but kAuto is a demand: calls fail with kPathUnavailable rather than fall back.
+  TransportKind transport = TransportKind::kAuto;
+  // While the server cannot be reached, calls wait until their deadline instead of failing.
+  bool wait_for_ready = false;
+  // The pool for those parts of a reply that were in device memory at the server. By default the
+  // first GPU that this runtime used, or host memory if it has used none.
+  std::optional<Location> device_landing;
+};
+
+struct ServerOptions {
+  // kTcp offers nothing else. kRdma makes Start fail if there is no usable NIC; TCP is still
+  // served.
+  TransportKind transport = TransportKind::kAuto;
+  // Event loops, over which connections are spread.
+  int loops = 1;
+  // The most handlers that run at once. Threads start as they are needed.
+  int max_workers = 64;
+  // As in ChannelOptions, for requests.
+  std::optional<Location> device_landing;
+};
+
+}  // namespace gdrpc

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include <gdrpc/butil/status.h>
+#include <gdrpc/rpc/message.h>
+#include <gdrpc/rpc/options.h>
+#include <gdrpc/rpc/server_call.h>
+
+namespace gdrpc {
+
+class Runtime;
+class ServerCore;
+
+struct MethodOptions {
+  // Run the handler and place hook on the connection's event loop instead of a worker. That saves
+  // two thread hops, but they must then never block, nor make a blocking call.
+  bool on_loop = false;
+};
+
+// Serves methods to gdrpc and stock brpc clients. Add them all, then Start.
+//
+// A handler runs once the request and its attachment have landed, many at a time. What it returns
+// is the reply, unless it has replied already or called Defer. An exception becomes kInternal. A
+// place hook, if there is one, runs first and decides where the attachment lands.
+class Server {
+ public:
+  using Handler = std::function<Status(ServerCall&)>;
+  using PlaceHook = std::function<void(Placement)>;
+
+  template <typename Request, typename Response>
+  using TypedHandler = std::function<Status(ServerCall&, const Request&, Response*)>;
+  template <typename Request>
+  using TypedPlaceHook = std::function<void(Placement, const Request&)>;
+
+  explicit Server(Runtime& runtime, const ServerOptions& options = {});
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  // Stops, with no time to drain. Not from a handler.
+  ~Server();
+
+  // `method` is "package.Service/Method". Start reports a malformed or repeated name. After Start
+  // nothing can be added, and an attempt is logged.
+  void Handle(std::string_view method, Handler handler, PlaceHook place = {},
+              MethodOptions options = {});
+
+  // The same with protobuf messages, which live until the handler or hook returns. A request that
+  // does not parse fails with kBadRequest.
+  template <typename Request, typename Response>
+  void Handle(std::string_view method, TypedHandler<Request, Response> handler,
+              TypedPlaceHook<Request> place = {}, MethodOptions options = {});
+
+  // Listens on "host:port", "[::1]:port", or on loopback for ":port". Port 0 picks a free one.
+  Status Start(std::string_view address);
+  // The address being listened on, in numbers.
+  std::string address() const;
+
+  // Refuses new calls, gives those in progress up to `drain`, closes every connection and waits for
+  // running handlers. From a handler or an event loop it only begins that. Thread-safe.
+  void Stop(std::chrono::nanoseconds drain = std::chrono::seconds(5));
+
+ private:
+  std::shared_ptr<ServerCore> core_;
+};
+
+template <typename Request, typename Response>
+void Server::Handle(std::string_view method, TypedHandler<Request, Response> handler,
+                    TypedPlaceHook<Request> place, MethodOptions options) {
+  Handler untyped_handler;
+  if (handler) {
+    untyped_handler = [handler = std::move(handler)](ServerCall& call) -> Status {
+      Request request;
+      Response response;
+      GDRPC_RETURN_IF_ERROR(Parse(call.request(), &request, Code::kBadRequest));
+      GDRPC_RETURN_IF_ERROR(handler(call, request, &response));
+      return call.valid() ? Serialize(response, &call.response()) : Status();
+    };
+  }
+  PlaceHook untyped_place;
+  if (place) {
+    untyped_place = [place = std::move(place)](Placement placement) {
+      Request request;
+      Status status = Parse(placement.request(), &request, Code::kBadRequest);
+      if (!status.ok()) return placement.Reject(std::move(status));
+      place(std::move(placement), request);
+    };
+  }
+  Handle(method, std::move(untyped_handler), std::move(untyped_place), options);
+}
+
+}  // namespace gdrpc
