@@ -1,6 +1,8 @@
 # shellcheck shell=bash
-# Messages and package installation for the scripts in tools/. Everything here prints to stderr,
-# which leaves stdout to the command that the user asked for.
+# Messages and package installation for the project's scripts. Only `step` prints to stdout, which
+# tools/softroce leaves to its command.
+
+step() { printf '\n== %s\n' "$*"; }
 
 say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
 

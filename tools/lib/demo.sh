@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# demo.sh BIN: checked echo calls on the best hardware that works here.
+set -euo pipefail
+lib=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+# shellcheck source=tools/lib/common.sh
+source "$lib/common.sh"
+# shellcheck source=tools/lib/server.sh
+source "$lib/server.sh"
+readonly bin=$1
+
+# show TRANSPORT MEMORY SIZE COUNT
+show() {
+  echo "\$ echo_client --transport=$1 --memory=$2 --size=$3 --count=$4"
+  with_echo_server "$bin" "$1" "$2" echo_client --size="$3" --count="$4" | tee "$scratch/shown"
+}
+
+showed_gpudirect() { grep -q gpudirect "$scratch/shown"; }
+
+if [[ ${2-} == --in-softroce ]]; then
+  show rdma host 64 100
+  show rdma host 1M 4
+  show rdma emulated 4M 4
+  showed_gpudirect || die "the device attachments did not take the gpudirect path"
+  exit
+fi
+
+if has_gpu "$bin"; then
+  memory=cuda device="a real GPU"
+else
+  memory=emulated device="the emulated device"
+  step "No working GPU, so device attachments use the emulated device"
+  tail -n 1 "$scratch/server.err"
+fi
+
+step "TCP: host memory, then $device"
+show tcp host 64 1000
+show tcp host 1M 100
+show tcp "$memory" 16M 8
+
+if with_echo_server "$bin" rdma host echo_client --count=1 &>"$scratch/probe"; then
+  step "RDMA on this machine's own NIC"
+  show rdma host 64 1000
+  show rdma host 1M 100
+  if [[ $memory == cuda ]] && show rdma cuda 16M 8 && showed_gpudirect; then
+    step "Every byte was checked. RDMA and gpudirect ran on this machine's NIC and GPU."
+    exit
+  fi
+  step "No gpudirect between this NIC and a GPU, so that path is shown on soft-RoCE"
+else
+  step "No working RDMA NIC, so RDMA uses soft-RoCE"
+  head -n 1 "$scratch/probe"
+fi
+
+step "RDMA on soft-RoCE, in a virtual machine (slow, and about 20 s to start): host memory," \
+  "then the emulated device"
+"$lib/../softroce" "$lib/demo.sh" "$bin" --in-softroce
+step "Every byte was checked. The gpudirect path ran on soft-RoCE and the emulated device."

@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# lint.sh BUILD JOBS: runs every linter from the repository's root, and fails if any complains.
+set -euo pipefail
+# shellcheck source=tools/lib/common.sh
+source tools/lib/common.sh
+readonly build=$1 jobs=$2
+
+# sources FIND_TEST... lists the project's own files that pass the tests.
+sources() {
+  find .ci butil example gpu proto rdma rpc test tools -type f \( "$@" \) | sort
+}
+
+check_format() {
+  sources -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' -o -name '*.proto' |
+    xargs -d '\n' clang-format --dry-run -Werror
+}
+
+check_shell() {
+  sources -name '*.sh' -o -perm -u+x | xargs -d '\n' shellcheck --external-sources
+}
+
+# Prints one file's findings in one piece, so that parallel runs do not mix.
+tidy_file() {
+  local findings
+  findings=$(clang-tidy --quiet -p "$1" "$2" 2>&1) && echo "ok $2" && return
+  printf '%s\nFAILED %s\n' "$findings" "$2"
+  return 1
+}
+
+# Only the files of this configuration can be parsed: with no toolkit, the CUDA ones cannot.
+check_tidy() {
+  export -f tidy_file
+  jq -r --arg root "$PWD/" '.[].file | ltrimstr($root)' "$build/compile_commands.json" | sort -u |
+    comm -12 - <(sources -name '*.cc') |
+    xargs -d '\n' -n 1 -P "$jobs" bash -c 'tidy_file "$@"' tidy "$build"
+}
+
+failures=()
+step clang-format
+check_format || failures+=(clang-format)
+step shellcheck
+check_shell || failures+=(shellcheck)
+step clang-tidy
+check_tidy || failures+=(clang-tidy)
+((${#failures[@]} == 0)) || die "failed: ${failures[*]}"
+step "The linters found nothing"

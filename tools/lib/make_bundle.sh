@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# make_bundle.sh BUILD: writes BUILD/bundle, which runs from any folder of a host that has a GPU
+# driver and a glibc at least as new as this one's.
+set -euo pipefail
+lib=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+# shellcheck source=tools/lib/common.sh
+source "$lib/common.sh"
+readonly build=$1 bundle=$1/bundle limit_mib=48
+readonly programs=(bin/echo_server bin/echo_client bin/throughput bin/gpu_bench
+  test/bin/device_test test/bin/transport_test)
+# These must match the host's loader and its kernel driver.
+readonly hosts_own='/(ld-linux[^/]*|lib(c|m|dl|rt|pthread|cuda|nvidia-[^/]*)\.so[^/]*)$'
+
+cd "$build"
+rm -rf "$bundle"
+mkdir -p "$bundle"/{bin,lib,scripts,test/bin}
+
+shopt -s nullglob
+for file in "${programs[@]}" lib/*.so*; do
+  [[ -e $file ]] || die "$build/$file was not built; a bundle needs the tests and the CUDA toolkit"
+  strip -o "$bundle/$file" "$file"
+  # An RPATH, unlike a RUNPATH, also serves the libraries that libraries need.
+  patchelf --force-rpath --set-rpath \
+    "\$ORIGIN/$(realpath --relative-to="$bundle/${file%/*}" "$bundle/lib")" "$bundle/$file"
+done
+ldd "${programs[@]}" lib/*.so* | awk '$2 == "=>" { print $3 }' | sort -u | grep -Ev "$hosts_own" |
+  while read -r library; do
+    [[ -e $bundle/lib/${library##*/} ]] || cp -L "$library" "$bundle/lib/"
+  done
+
+install -m 755 "$lib"/../bundle/{check,bench} "$bundle/"
+install -m 644 "$lib"/{common,gtest,server}.sh "$bundle/scripts/"
+
+size_mib=$(du -sm --apparent-size "$bundle" | cut -f 1)
+((size_mib < limit_mib)) || die "$bundle has $size_mib MiB, and must stay under $limit_mib"
+echo "wrote $bundle ($size_mib MiB); copy it to a GPU host and run its check or its bench"

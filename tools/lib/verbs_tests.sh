@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# verbs_tests.sh BUILD: runs, inside tools/softroce, every test that needs verbs. None may skip.
+set -euo pipefail
+lib=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+# shellcheck source=tools/lib/common.sh
+source "$lib/common.sh"
+# shellcheck source=tools/lib/gtest.sh
+source "$lib/gtest.sh"
+readonly build=$1 filter='*Verbs/*' log=/tmp/verbs_tests.log
+
+programs=0
+failures=()
+for program in "$build"/test/bin/*; do
+  [[ -f $program && -x $program ]] || continue
+  has_tests "$program" "$filter" || continue
+  programs=$((programs + 1))
+  step "${program##*/}"
+  run_tests "$program" "$filter" "$log" || failures+=("${program##*/}")
+  if skipped_any "$log"; then failures+=("${program##*/} (skipped a test)"); fi
+done
+((programs > 0)) || failures+=("(no test in $build/test/bin matches $filter)")
+
+step "The programs"
+"$lib/../../test/example/programs_test.sh" "$build" SoftRoce || failures+=(programs_test.sh)
+
+((${#failures[@]} == 0)) || die "failed on soft-RoCE: ${failures[*]}"
