@@ -263,7 +263,7 @@ class Fabric {
   void KillNic(std::string_view nic);
   // Ports count from 1. These raise IBV_EVENT_PORT_ERR, PORT_ACTIVE and GID_CHANGE.
   void SetPortActive(std::string_view nic, bool active, int port = 1);
-  void SetGids(std::string_view nic, std::vector<Gid> gids, int port = 1);
+  void SetGids(std::string_view nic, const std::vector<Gid>& gids, int port = 1);
   // While on, no peer can be reached.
   void DropEverything(bool on);
   // A send to a peer that is gone or cannot be reached fails at once with IBV_WC_RETRY_EXC_ERR.
