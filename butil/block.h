@@ -42,6 +42,7 @@ struct Block {
   // that a reference covers never change.
   bool ordinary = false;
   bool writable = true;
+  bool outside = false;  // It is an OutsideBlock.
   std::byte* data = nullptr;  // Null for a page list.
   size_t capacity = 0;
   Region* region = nullptr;      // Null if the memory is not registrable, and for a page list.
@@ -61,7 +62,10 @@ struct OutsideBlock : Block {
   OutsideBlock();
 
   std::function<void()> on_release;
-  std::shared_ptr<const void> keep_alive;  // Dropped before on_release runs.
+  // Owns the regions, space and page layout, but not the memory. Dropped before on_release runs.
+  std::shared_ptr<const void> keep_alive;
+  // If not null, turns true once the owner no longer vouches for the memory.
+  const std::atomic<bool>* withdrawn = nullptr;
 };
 
 // A heap block with room for at least `size` bytes, or null. Small ones are cached per thread.

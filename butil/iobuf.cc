@@ -33,7 +33,10 @@ IOBuf AdoptHostMemory(void* data, size_t size, bool writable, std::function<void
 
 }  // namespace
 
-OutsideBlock::OutsideBlock() { destroy = DestroyOutsideBlock; }
+OutsideBlock::OutsideBlock() {
+  outside = true;
+  destroy = DestroyOutsideBlock;
+}
 
 IOBuf& IOBuf::operator=(const IOBuf& other) {
   if (this != &other) *this = IOBuf(other);

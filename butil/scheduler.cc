@@ -107,7 +107,9 @@ bool Scheduler::RunRound() {
     Deferred* deferred = deferred_[i];
     if (deferred == nullptr) continue;
     deferred->Withdraw();
-    deferred->function_();
+    // The function may destroy its own Deferred.
+    const std::function<void()> function = deferred->function_;
+    function();
   }
   deferred_.erase(deferred_.begin(), deferred_.begin() + static_cast<ptrdiff_t>(requested));
   for (Deferred* later : deferred_) {
