@@ -71,6 +71,7 @@ void EventLoop::Unwatch(int fd, FdWatcher* watcher) {
 
 void EventLoop::StartPolling(Poller* poller) {
   poller->last_busy_ = now();
+  poller->started_since_arming_ = true;
   if (poller->index_ != Poller::kNotPolled) return;
   poller->index_ = pollers_.size();
   pollers_.push_back(poller);
@@ -90,9 +91,10 @@ bool EventLoop::PollAll() {
     const auto present = [&] { return pollers_[i] != nullptr; };
     bool found = present() && poller->Poll();
     if (!found && present() && now() - poller->last_busy_ >= spin_) {
+      poller->started_since_arming_ = false;
       poller->Arm();
       found = present() && poller->Poll();
-      if (!found && present()) StopPolling(poller);
+      if (!found && present() && !poller->started_since_arming_) StopPolling(poller);
     }
     if (found && present()) poller->last_busy_ = now();
     busy |= found;
@@ -137,7 +139,11 @@ void EventLoop::Sleep() {
 // `goal` is the latch that a driving caller waits for.
 void EventLoop::Turn(const Latch* goal) {
   bool busy = RunDue(Clock::now());
-  if (goal != nullptr && goal->is_open()) return;
+  if (goal != nullptr && goal->is_open()) {
+    // A caller that keeps coming back with tasks that need no I/O must not starve the descriptors.
+    if (now() - last_epoll_ < kVacancy) return;
+    busy = true;
+  }
   busy |= PollAll();
   if (pollers_.empty() || now() - last_fd_event_ < spin_ || now() - last_epoll_ >= kEpollInterval) {
     busy |= WaitForDescriptors(0);

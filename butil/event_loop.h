@@ -47,6 +47,7 @@ class Poller {
   static constexpr size_t kNotPolled = SIZE_MAX;
   size_t index_ = kNotPolled;
   TimePoint last_busy_;
+  bool started_since_arming_ = false;
 };
 
 // A Scheduler with a thread, epoll and pollers. It spins briefly after any work, then sleeps.
@@ -65,7 +66,8 @@ class EventLoop final : public Scheduler {
   // The watcher hears nothing more, even of events already collected.
   void Unwatch(int fd, FdWatcher* watcher);
 
-  // Both are idempotent, and may be called from Poll or Arm.
+  // Both are idempotent, and may be called from Poll or Arm. A poller that cannot arm calls
+  // StartPolling to stay polled.
   void StartPolling(Poller* poller);
   void StopPolling(Poller* poller);
 

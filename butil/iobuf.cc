@@ -45,7 +45,8 @@ IOBuf& IOBuf::operator=(const IOBuf& other) {
 
 IOBuf& IOBuf::operator=(IOBuf&& other) noexcept {
   if (this != &other) {
-    clear();
+    // Dropped last, since a release callback may own `other`.
+    const IOBuf old(std::move(*this));
     Take(other);
   }
   return *this;

@@ -12,6 +12,19 @@ namespace gdrpc {
 template <typename T>
 class Ring {
  public:
+  Ring() = default;
+  // These leave `other` empty.
+  Ring(Ring&& other) noexcept { *this = std::move(other); }
+  Ring& operator=(Ring&& other) noexcept {
+    items_ = std::exchange(other.items_, {});
+    head_ = std::exchange(other.head_, 0);
+    size_ = std::exchange(other.size_, 0);
+    mask_ = std::exchange(other.mask_, 0);
+    return *this;
+  }
+  Ring(const Ring&) = default;
+  Ring& operator=(const Ring&) = default;
+
   bool empty() const { return size_ == 0; }
   size_t size() const { return size_; }
   T& operator[](size_t index) { return items_[(head_ + index) & mask_]; }

@@ -83,7 +83,8 @@ bool Scheduler::RunDue(TimePoint now) {
     AcceptPosted(posted_.exchange(nullptr));
   }
   bool ran = false;
-  while (NextTimer() <= now_) {
+  // Bounded, so that a timer which restarts itself with no delay does not hold the loop for ever.
+  for (size_t left = timers_.size(); left != 0 && !timers_.empty() && NextTimer() <= now_; --left) {
     Timer* timer = timers_[0];
     timer->Remove();
     // The function may destroy its own timer.

@@ -51,7 +51,7 @@ std::string Format(double value, std::span<const Unit> units) {
   for (const Unit& larger : units) {
     if (std::abs(value) >= larger.scale) unit = &larger;
   }
-  return fmt::format("{:g} {}", std::round(value / unit->scale * 100) / 100, unit->name);
+  return fmt::format("{} {}", std::round(value / unit->scale * 100) / 100, unit->name);
 }
 
 }  // namespace

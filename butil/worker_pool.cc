@@ -45,7 +45,7 @@ void WorkerPool::Recruit() {
   if (idle_ != 0) {
     recruiting_ = true;
     wake_.notify_one();
-  } else if (threads_.size() < max_threads_ && !stopping_) {
+  } else if (threads_.size() < max_threads_) {
     Result<std::thread> thread = StartThread(name_, [this] { ThreadMain(); });
     if (!thread.ok()) return;
     recruiting_ = true;
@@ -75,14 +75,18 @@ void WorkerPool::ThreadMain() {
 }
 
 void WorkerPool::Stop() {
-  std::vector<std::thread> threads;
-  {
-    const std::lock_guard lock(mutex_);
+  std::call_once(stopped_, [this] {
+    std::unique_lock lock(mutex_);
     stopping_ = true;
-    threads.swap(threads_);
-  }
-  wake_.notify_all();
-  for (std::thread& thread : threads) thread.join();
+    wake_.notify_all();
+    // The list may still grow, since a task that was posted may wait for another.
+    for (size_t i = 0; i < threads_.size(); ++i) {
+      std::thread thread = std::move(threads_[i]);
+      lock.unlock();
+      thread.join();
+      lock.lock();
+    }
+  });
 }
 
 }  // namespace gdrpc

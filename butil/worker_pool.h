@@ -50,6 +50,7 @@ class WorkerPool final : public Executor {
   // leaves tasks behind, so a burst of short tasks wakes few threads.
   bool recruiting_ = false;
   bool stopping_ = false;
+  std::once_flag stopped_;
 };
 
 }  // namespace gdrpc
