@@ -10,3 +10,9 @@ target_link_libraries(gdrpc_sim_nic PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL
 add_library(gdrpc_sim_verbs MODULE exports.cc)
 target_include_directories(gdrpc_sim_verbs PRIVATE ${GDRPC_INCLUDE_DIR})
 add_dependencies(gdrpc_sim_nic gdrpc_sim_verbs)
+
+gdrpc_library(gdrpc_sim_device SOURCES sim_device.cc PUBLIC gdrpc_sim_nic gdrpc_gpu)
+
+gdrpc_test(sim_nic_test
+  SOURCES test/faults_test.cc test/strictness_test.cc
+  LIBRARIES gdrpc_sim_device ${CMAKE_DL_LIBS})

@@ -282,7 +282,7 @@ void Fabric::RetryForever(bool on) {
   Change(*world_, [&](Wire::Rules& rules) { rules.retry_forever = on; });
 }
 
-int Fabric::AttachDevice(DeviceMemory memory) {
+int Fabric::AttachDevice(DeviceHooks memory) {
   const std::lock_guard lock(world_->mutex);
   auto device = std::make_shared<AttachedDevice>();
   device->memory = std::move(memory);

@@ -17,6 +17,16 @@ constexpr unsigned kRemoteAccess = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WR
 
 bool SharePageOffset(uint64_t a, uint64_t b) { return (a - b) % getpagesize() == 0; }
 
+// A registration is rounded out to pages, so it may start before its allocation does.
+std::shared_ptr<AttachedDevice> DeviceOf(World& world, uint64_t iova) {
+  constexpr uint64_t kAllocationAlignment = 256;
+  const uint64_t page_end = (iova | (getpagesize() - 1)) + 1;
+  for (uint64_t address = iova; address < page_end; address += kAllocationAlignment) {
+    if (auto device = world.DeviceAt(address)) return device;
+  }
+  return nullptr;
+}
+
 // Whether the kernel could pin the range: all of it is mapped, with the access that is asked for.
 bool Pinnable(uint64_t begin, uint64_t length, bool writing) {
   const std::unique_ptr<FILE, int (*)(FILE*)> maps(std::fopen("/proc/self/maps", "re"), fclose);
@@ -104,7 +114,7 @@ ibv_mr* RegisterMemory(ibv_pd* pd, void* address, size_t length, uint64_t iova, 
   const bool pinnable = Pinnable(start, length, (access & IBV_ACCESS_LOCAL_WRITE) != 0);
 
   const std::lock_guard lock(world.mutex);
-  const Mr wanted{{pd->context, pd, address, length}, iova, access, world.DeviceAt(iova)};
+  const Mr wanted{{pd->context, pd, address, length}, iova, access, DeviceOf(world, iova)};
   const Verb verb = wanted.device ? Verb::kRegisterPeermem : Verb::kRegisterHost;
   if (const int error = world.InjectedError(verb, &nic)) return NullWithErrno(error);
   if (!SharePageOffset(start, iova)) {
@@ -144,10 +154,16 @@ ibv_mr* RegisterDmaBuf(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova
   const Mr wanted{{pd->context, pd, reinterpret_cast<void*>(offset), length},
                   iova,
                   access,
-                  world.DeviceAt(iova)};
-  if (!wanted.device || (length > 0 && world.DeviceAt(iova + length - 1) != wanted.device)) {
+                  DeviceOf(world, iova)};
+  if (!wanted.device) {
     return NullWithErrno(world.Refuse(
         EINVAL, "dma-buf of {} bytes at {:#x} is not in an attached device", length, iova));
+  }
+  const auto& exported = wanted.device->memory.exported;
+  if (exported && !exported(fd, offset, reinterpret_cast<std::byte*>(iova), length)) {
+    return NullWithErrno(
+        world.Refuse(EINVAL, "the dma-buf does not hold {} bytes at {:#x} from its offset {}",
+                     length, iova, offset));
   }
   return Add(wanted, &Counters::dma_buf_registrations);
 }

@@ -80,7 +80,7 @@ struct AttachedDevice {
     std::unique_ptr<std::byte[]> bytes;
   };
 
-  DeviceMemory memory;
+  DeviceHooks memory;
   bool detached = false;
   std::vector<HiddenWrite> hidden;  // Oldest first.
 };

@@ -21,8 +21,8 @@ bool Move(const Piece& from, const Piece& to) {
   if (to.device == nullptr) return Read(to.address, from);
   if (to.device->detached) return false;
 
-  DeviceMemory& memory = to.device->memory;
-  if (memory.hides_writes) {
+  DeviceHooks& memory = to.device->memory;
+  if (memory.hides_writes && memory.hides_writes()) {
     auto bytes = std::make_unique_for_overwrite<std::byte[]>(to.size);
     if (!Read(bytes.get(), from)) return false;
     to.device->hidden.push_back({to.address, to.size, std::move(bytes)});

@@ -177,15 +177,18 @@ struct Counters {
 
 // How the fabric reaches one GPU's memory; sim_device.h fills it in for a gdrpc Device. The hooks
 // run under the fabric's lock, on any thread.
-struct DeviceMemory {
+struct DeviceHooks {
   std::function<bool(const std::byte* address)> contains;
   // Whether the range lies in one physical mapping, as peermem needs. Null says it always does.
   std::function<bool(std::byte* address, size_t size)> one_mapping;
   // These two return false if the range is no longer allocated.
   std::function<bool(std::byte* to_host, std::byte* from_device, size_t size)> read;
   std::function<bool(std::byte* to_device, const std::byte* from_host, size_t size)> write;
-  // Keeps what NICs write out of sight until FlushDevice, or until its memory is deregistered.
-  bool hides_writes = false;
+  // Whether the dma-buf holds the range at that offset. Null says any open descriptor does.
+  std::function<bool(int fd, uint64_t offset, std::byte* address, size_t size)> exported;
+  // Whether what NICs write stays out of sight until FlushDevice, or until its memory is
+  // deregistered. Null says it does not.
+  std::function<bool()> hides_writes;
 };
 
 class World;
@@ -272,7 +275,7 @@ class Fabric {
 
   // Device memory. Attach it before it is registered.
 
-  int AttachDevice(DeviceMemory memory);
+  int AttachDevice(DeviceHooks memory);
   void DetachDevice(int device);
   void FlushDevice(int device);
   uint64_t hidden_bytes() const;
