@@ -54,7 +54,7 @@ void Scheduler::PlaceTimer(Timer* timer, size_t index) {
 }
 
 bool Scheduler::PostFromOutside(Task* task) {
-  Task* top = posted_.load(std::memory_order_relaxed);
+  Task* top = posted_.load(std::memory_order_acquire);
   do {
     if (top == ClosedMark()) return false;
     task->next_task = top;
