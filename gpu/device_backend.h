@@ -48,13 +48,15 @@ class StreamMark {
   virtual ~StreamMark() = default;
   // Whether the work queued before the mark has ended. Does not wait.
   virtual Result<bool> Reached() = 0;
+  // Differs between any two streams of a platform, which their handles need not.
+  virtual uint64_t stream_id() const = 0;
 };
 
 // Whatever a backend hands out keeps the backend alive.
 class DeviceBackend : public Device, public std::enable_shared_from_this<DeviceBackend> {
  public:
   enum class Priority { kNormal, kHigh };
-  // How this device gets at another's memory.
+  // How this device gets at another's memory, from best to worst.
   enum class Reach { kDirect, kPeerCopy, kNone };
 
   Result<Stream> CreateStream() final;
@@ -77,6 +79,12 @@ class DeviceBackend : public Device, public std::enable_shared_from_this<DeviceB
   virtual Result<UniqueFd> ExportDmaBuf(std::span<std::byte> range) = 0;
   virtual Result<std::vector<std::span<std::byte>>> SplitAtMappings(std::span<std::byte> range) = 0;
   virtual Result<std::byte*> PinnableAddress(std::byte* address) = 0;
+
+ protected:
+  // Failures that read the same on every backend.
+  Status OutOfMemory(size_t size);
+  Status Overrun(std::span<std::byte> range, size_t allocated) const;
+  static Status CheckWholePages(std::span<std::byte> range);
 };
 
 // All the devices of one backend.
@@ -90,7 +98,7 @@ class Platform {
 
   virtual ~Platform() = default;
 
-  // Called by one thread at a time, and not again for an ordinal that opened.
+  // Called by one thread at a time, with an ordinal that is not negative.
   virtual Result<std::shared_ptr<DeviceBackend>> Open(int ordinal) = 0;
   // Initialises nothing. A range that is only partly pinned is plain host memory.
   virtual Result<Pointer> Classify(const void* address, size_t size) = 0;
@@ -103,5 +111,8 @@ std::unique_ptr<Platform> NewCudaPlatform(const GpuOptions& options);
 std::unique_ptr<Platform> NewEmulatedPlatform(const GpuOptions& options);
 // Takes every pointer for host memory, and fails to open a device with `reason`.
 std::unique_ptr<Platform> NewAbsentPlatform(Status reason);
+
+// The failure for an emulated address that another platform made.
+Status ForeignEmulatedMemory(const void* address);
 
 }  // namespace gdrpc

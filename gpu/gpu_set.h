@@ -44,10 +44,11 @@ class GpuSet {
   // memory of another set's emulated device.
   Result<Located> Locate(const void* address, size_t size);
 
-  // Calls `done` once the work now queued on `stream` has ended: from a library thread, or at once
-  // if none is left. Null is the default stream of the thread's current context, or else of the
-  // first opened device. This calls the driver and may open the stream's GPU, so it is for the
-  // caller's thread. If it fails, as for a stream under graph capture, `done` never runs.
+  // Calls `done` once the work now queued on `stream` has ended: on a library thread, and in order
+  // for one stream. Null is the default stream of the thread's current context, or else of the
+  // first opened device; with neither, `done` runs at once. This calls the driver and may open the
+  // stream's GPU, so it is for the caller's thread. If it fails, as for a stream under graph
+  // capture, `done` never runs.
   Status AfterStream(StreamHandle stream, MemorySpace::Done done);
 
   // Fails waiting AfterStream callbacks with kStopping and waits for copies in flight. Later,

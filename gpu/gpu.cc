@@ -1,0 +1,103 @@
+#include <gdrpc/butil/scheduler.h>
+#include <gdrpc/butil/worker_pool.h>
+#include <gdrpc/gpu/gpu.h>
+#include <gdrpc/gpu/host_memory.h>
+#include <gdrpc/gpu/stream_pool.h>
+
+namespace gdrpc {
+namespace {
+
+// Freeing GPU memory waits for the whole device, and a stream pool cannot join its own thread. If
+// no thread can be started, leaking is the only safe course.
+template <typename T>
+void DeleteWhereBlockingIsSafe(T* object) {
+  if (!Scheduler::AnyIsCurrent() && !StreamPool::AnyIsCurrent()) {
+    delete object;
+  } else if (auto thread = StartThread("gdrpc-release", [object] { delete object; }); thread.ok()) {
+    thread->detach();
+  }
+}
+
+PoolOptions WithBudget(PoolOptions options, size_t memory) {
+  if (options.budget == 0) options.budget = memory / 2;
+  return options;
+}
+
+RegionSource PinnedSource(DeviceBackend& backend) {
+  return [&backend](size_t size) { return backend.AllocatePinned(size); };
+}
+
+}  // namespace
+
+Gpu::Gpu(std::shared_ptr<DeviceBackend> backend, const GpuOptions& options)
+    : backend_(std::move(backend)),
+      device_pool_(WithBudget(options.device_pool, backend_->total_memory()),
+                   Location::Device(ordinal()), this,
+                   [this](size_t size) { return backend_->AllocateRegion(size); }, {}),
+      pinned_pool_(WithBudget(options.pinned_pool, HostMemorySize()), Location::Pinned(ordinal()),
+                   this, PinnedSource(*backend_), {}) {}
+
+Gpu::~Gpu() = default;
+
+Result<std::shared_ptr<Gpu>> Gpu::Create(std::shared_ptr<DeviceBackend> backend,
+                                         const GpuOptions& options) {
+  std::shared_ptr<Gpu> gpu(new Gpu(std::move(backend), options), DeleteWhereBlockingIsSafe<Gpu>);
+  // The pools share the GPU's count, so that their blocks keep it alive with no cycle.
+  gpu->device_pool_.SetOwner({gpu, &gpu->device_pool_});
+  gpu->pinned_pool_.SetOwner({gpu, &gpu->pinned_pool_});
+  GDRPC_ASSIGN_OR_RETURN(gpu->stream_pool_, StreamPool::Start(*gpu));
+  return gpu;
+}
+
+std::shared_ptr<Pool> Gpu::NewPinnedPool(PoolOptions options, Pool::GrowthCheck check) {
+  struct Holder {
+    std::shared_ptr<Gpu> gpu;
+    Pool pool;
+  };
+  const std::shared_ptr<Holder> holder(
+      new Holder{shared_from_this(),
+                 Pool(WithBudget(options, HostMemorySize()), Location::Pinned(ordinal()), this,
+                      PinnedSource(*backend_), std::move(check))},
+      DeleteWhereBlockingIsSafe<Holder>);
+  std::shared_ptr<Pool> pool(holder, &holder->pool);
+  pool->SetOwner(pool);
+  return pool;
+}
+
+Device& Gpu::device() { return *backend_; }
+
+int Gpu::ordinal() const { return backend_->ordinal(); }
+
+void Gpu::Drain() { stream_pool_->Drain(); }
+
+GpuCounters Gpu::counters() const {
+  GpuCounters counters = stream_pool_->counters();
+  counters.dma_buf_exports = dma_buf_exports_;
+  return counters;
+}
+
+std::string_view Gpu::name() const { return backend_->name(); }
+
+MemorySpace::RemoteWrites Gpu::remote_writes() const { return backend_->remote_writes(); }
+
+void Gpu::Copy(IOBuf destination, IOBuf source, Done done) {
+  stream_pool_->Copy(std::move(destination), std::move(source), std::move(done));
+}
+
+void Gpu::FlushRemoteWrites(Done done) { stream_pool_->Flush(std::move(done)); }
+
+Result<UniqueFd> Gpu::ExportDmaBuf(std::span<std::byte> range) {
+  Result<UniqueFd> fd = backend_->ExportDmaBuf(range);
+  if (fd.ok()) ++dma_buf_exports_;
+  return fd;
+}
+
+Result<std::vector<std::span<std::byte>>> Gpu::SplitAtMappings(std::span<std::byte> range) {
+  return backend_->SplitAtMappings(range);
+}
+
+Result<std::byte*> Gpu::PinnableAddress(std::byte* address) {
+  return backend_->PinnableAddress(address);
+}
+
+}  // namespace gdrpc

@@ -1,0 +1,104 @@
+#include <bit>
+#include <cassert>
+#include <iterator>
+
+#include <gdrpc/gpu/offset_allocator.h>
+
+namespace gdrpc {
+
+void BestFitAllocator::AddRange(size_t start, size_t size) {
+  spans_.emplace(start, Span{size, start, true});
+  free_.emplace(size, start);
+}
+
+bool BestFitAllocator::FillsRange(Spans::const_iterator span) const {
+  const auto next = std::next(span);
+  return span->first == span->second.range &&
+         (next == spans_.end() || next->second.range != span->second.range);
+}
+
+bool BestFitAllocator::RemoveRange(size_t start) {
+  const auto span = spans_.find(start);
+  if (span == spans_.end() || !span->second.free || !FillsRange(span)) return false;
+  free_.erase({span->second.size, start});
+  spans_.erase(span);
+  return true;
+}
+
+std::optional<size_t> BestFitAllocator::Allocate(size_t size) {
+  const auto best = free_.lower_bound({size, 0});
+  if (size == 0 || best == free_.end()) return std::nullopt;
+  const auto [room, offset] = *best;
+  free_.erase(best);
+  const auto span = spans_.find(offset);
+  span->second.size = size;
+  span->second.free = false;
+  if (room > size) {
+    spans_.emplace_hint(std::next(span), offset + size,
+                        Span{room - size, span->second.range, true});
+    free_.emplace(room - size, offset + size);
+  }
+  return offset;
+}
+
+std::optional<OffsetAllocator::Freed> BestFitAllocator::Free(size_t offset) {
+  auto span = spans_.find(offset);
+  if (span == spans_.end() || span->second.free) return std::nullopt;
+  const size_t range = span->second.range;
+  if (const auto next = std::next(span);
+      next != spans_.end() && next->second.free && next->second.range == range) {
+    free_.erase({next->second.size, next->first});
+    span->second.size += next->second.size;
+    spans_.erase(next);
+  }
+  if (offset != range && std::prev(span)->second.free) {
+    const auto previous = std::prev(span);
+    free_.erase({previous->second.size, previous->first});
+    previous->second.size += span->second.size;
+    spans_.erase(span);
+    span = previous;
+  }
+  span->second.free = true;
+  free_.emplace(span->second.size, span->first);
+  return Freed{range, FillsRange(span)};
+}
+
+void BuddyAllocator::AddRange(size_t start, size_t size) {
+  assert(size == range_size_);
+  ranges_.insert(start);
+  free_.emplace(size, start);
+}
+
+bool BuddyAllocator::RemoveRange(size_t start) {
+  return free_.erase({range_size_, start}) != 0 && ranges_.erase(start) != 0;
+}
+
+std::optional<size_t> BuddyAllocator::Allocate(size_t size) {
+  const auto best = free_.lower_bound({size, 0});
+  if (size == 0 || best == free_.end()) return std::nullopt;
+  auto [room, offset] = *best;
+  free_.erase(best);
+  for (size = std::bit_ceil(size); room > size;) {
+    room /= 2;
+    free_.emplace(room, offset + room);
+  }
+  used_.emplace(offset, size);
+  return offset;
+}
+
+std::optional<OffsetAllocator::Freed> BuddyAllocator::Free(size_t offset) {
+  const auto block = used_.find(offset);
+  if (block == used_.end()) return std::nullopt;
+  size_t size = block->second;
+  used_.erase(block);
+  const size_t range = *std::prev(ranges_.upper_bound(offset));
+  size_t inside = offset - range;
+  while (size < range_size_ && free_.erase({size, range + (inside ^ size)}) != 0) {
+    inside &= ~size;
+    size *= 2;
+  }
+  free_.emplace(size, range + inside);
+  return Freed{range, size == range_size_};
+}
+
+}  // namespace gdrpc

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <gdrpc/butil/region.h>
+#include <gdrpc/gpu/offset_allocator.h>
+#include <gdrpc/gpu/region_memory.h>
+
+namespace gdrpc {
+
+// Decides where in a pool's regions each block goes. It calls no driver: regions are handed in, and
+// handed back for the caller to drop. Internal; for one thread at a time.
+//
+// The buddy allocator borrows its ranges from the best-fit one and returns them once idle, so that
+// small and large blocks share regions, and a small budget is not split between them.
+class RegionHeap {
+ public:
+  struct Entry {
+    std::shared_ptr<Region> region;
+    const RegionMemory* memory;  // Owned by the region.
+    bool exclusive;              // Holds one block at a time, so that no small one can pin it.
+    size_t blocks = 0;
+  };
+  struct Place {
+    std::byte* data;
+    Entry* entry;
+    bool buddy;
+  };
+  using Released = std::vector<std::shared_ptr<Region>>;
+
+  // Blocks above `region_size` go in exclusive regions. Powers of two up to `buddy_range` go to the
+  // buddy allocator.
+  RegionHeap(size_t region_size, size_t buddy_range)
+      : region_size_(region_size), buddy_(buddy_range) {}
+
+  void Add(std::shared_ptr<Region> region, const RegionMemory* memory);
+  // Takes out idle regions, smallest first, until at most `reserved` bytes are left.
+  void ReleaseIdle(size_t reserved, Released& released);
+  // Takes out idle exclusive regions, smallest first, until at most `count` are left.
+  void ReleaseIdleExclusive(size_t count, Released& released);
+
+  // `size` is a multiple of 256.
+  std::optional<Place> Allocate(size_t size);
+  void Free(const Place& place);
+
+  const Entry* Find(const void* address, size_t size) const;
+  size_t regions() const { return entries_.size(); }
+  size_t reserved() const { return reserved_; }
+  size_t largest_free() const;
+
+ private:
+  std::optional<Place> AllocateExclusive(size_t size);
+  std::optional<size_t> AllocateBuddy(size_t size);
+  std::vector<Entry*> IdleBySize();
+  void Release(Entry& entry, Released& released);
+
+  const size_t region_size_;
+  std::map<size_t, Entry> entries_;  // By address; the allocators' offsets are addresses too.
+  size_t reserved_ = 0;
+  BestFitAllocator best_fit_;
+  BuddyAllocator buddy_;
+};
+
+}  // namespace gdrpc

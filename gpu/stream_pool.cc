@@ -1,0 +1,281 @@
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+#include <gdrpc/butil/error.h>
+#include <gdrpc/butil/iobuf_copy.h>
+#include <gdrpc/butil/worker_pool.h>
+#include <gdrpc/gpu/poll_pacer.h>
+#include <gdrpc/gpu/stream_pool.h>
+
+namespace gdrpc {
+namespace {
+
+constexpr size_t kSmallCopy = kMiB;
+constexpr size_t kLanesPerQueue = 6;
+// One batch on the GPU, one behind it, and one for the CPU to fill or empty.
+constexpr size_t kBatchesPerJob = 3;
+constexpr size_t kRelayBufferSize = 4 * kMiB;
+
+thread_local bool on_stream_pool = false;
+
+Status CheckBuffers(const IOBuf& destination, const IOBuf& source) {
+  if (destination.size() != source.size()) {
+    return Error(Code::kSizeMismatch, "the destination has {} bytes and the source {}",
+                 destination.size(), source.size());
+  }
+  for (const IOBuf* buffer : {&destination, &source}) {
+    for (const BlockRef& ref : IOBufAccess::Refs(*buffer)) {
+      if (ref.block->location.on_device() && ref.block->space == nullptr) {
+        return Error(Code::kInternal, "a block of device memory names no GPU");
+      }
+    }
+  }
+  return CheckWritable(destination);
+}
+
+}  // namespace
+
+// Owns itself from Copy until Settle finds it ended.
+struct StreamPool::Job {
+  IOBuf destination;  // A relayed job cuts these two as it goes.
+  IOBuf source;
+  MemorySpace::Done done;
+  std::optional<CopyPlan> plan;
+  JobQueue* queue = nullptr;
+  bool queued = false;
+  size_t batches = 0;  // In flight.
+  Status status;
+
+  bool has_more() const { return status.ok() && (plan ? !plan->done() : !source.empty()); }
+};
+
+Result<std::unique_ptr<StreamPool>> StreamPool::Start(Gpu& gpu) {
+  constexpr size_t kTableBytes = CopyBatch::kTableSize * sizeof(CopyPiece);
+  std::unique_ptr<StreamPool> pool(new StreamPool(gpu));
+  GDRPC_ASSIGN_OR_RETURN(pool->lane_memory_, gpu.backend().AllocatePinned(
+                                                 kLanes * (kTableBytes + CopyBatch::kBounceSize)));
+  std::byte* next = pool->lane_memory_->data();
+  for (Lane& lane : pool->lanes_) {
+    GDRPC_ASSIGN_OR_RETURN(lane.stream, gpu.backend().NewStream(DeviceBackend::Priority::kHigh));
+    lane.batch.table = reinterpret_cast<CopyPiece*>(next);
+    lane.batch.bounce = next + kTableBytes;
+    next += kTableBytes + CopyBatch::kBounceSize;
+  }
+  GDRPC_ASSIGN_OR_RETURN(pool->thread_, StartThread(fmt::format("gdrpc-gpu{}", gpu.ordinal()),
+                                                    [raw = pool.get()] { raw->ThreadMain(); }));
+  return pool;
+}
+
+StreamPool::~StreamPool() {
+  if (!thread_.joinable()) return;
+  Post(0, [&] { stopping_ = true; });
+  thread_.join();
+}
+
+bool StreamPool::AnyIsCurrent() { return on_stream_pool; }
+
+// Notifies under the lock, since what is added may lead to the pool's end.
+template <typename F>
+void StreamPool::Post(size_t new_operations, F add) {
+  const std::lock_guard lock(mutex_);
+  unfinished_ += new_operations;
+  add();
+  wake_.notify_one();
+}
+
+void StreamPool::Copy(IOBuf destination, IOBuf source, MemorySpace::Done done) {
+  auto* job = new Job{std::move(destination), std::move(source), std::move(done)};
+  Post(1, [&] { inbox_.jobs.push_back(job); });
+}
+
+void StreamPool::Flush(MemorySpace::Done done) {
+  Post(1, [&] { inbox_.flushes.push_back(std::move(done)); });
+}
+
+void StreamPool::Drain() {
+  std::unique_lock lock(mutex_);
+  drained_.wait(lock, [&] { return unfinished_ == 0; });
+}
+
+GpuCounters StreamPool::counters() const {
+  return {kernels_, plain_copies_, bounced_bytes_, relayed_bytes_, flushes_};
+}
+
+void StreamPool::ThreadMain() {
+  on_stream_pool = true;
+  PollPacer pacer;
+  Inbox taken;
+  std::unique_lock lock(mutex_);
+  while (!stopping_ || unfinished_ != 0) {
+    std::swap(taken, inbox_);
+    lock.unlock();
+    bool progress = !taken.empty();
+    Accept(taken);
+    progress |= SubmitNext(small_);
+    progress |= SubmitNext(large_);
+    progress |= RelayNext();
+    progress |= Reap();
+    lock.lock();
+
+    unfinished_ -= std::exchange(finished_, 0);
+    if (unfinished_ == 0) drained_.notify_all();
+    if (progress || !inbox_.empty()) {
+      pacer.Reset();
+    } else if (small_.lanes + large_.lanes != 0) {
+      pacer.Pause(lock, wake_);
+    } else if (!stopping_ || unfinished_ != 0) {
+      wake_.wait(lock);
+    }
+  }
+}
+
+void StreamPool::Accept(Inbox& inbox) {
+  if (!inbox.flushes.empty()) {
+    // One flush serves all who asked before it began.
+    const Status status = gpu_.backend().FlushRemoteWrites();
+    if (status.ok()) ++flushes_;
+    for (const MemorySpace::Done& done : inbox.flushes) done(status);
+    finished_ += inbox.flushes.size();
+    inbox.flushes.clear();
+  }
+  for (auto& [buffer, status] : inbox.relayed) {
+    EndBatch(std::exchange(buffer->job, nullptr), std::move(status));
+  }
+  inbox.relayed.clear();
+  for (Job* job : inbox.jobs) Admit(job);
+  inbox.jobs.clear();
+}
+
+void StreamPool::Admit(Job* job) {
+  job->status = CheckBuffers(job->destination, job->source);
+  job->queue = &relays_;
+  if (job->status.ok() && CopyPlan::CanServe(gpu_.backend(), job->destination, job->source)) {
+    job->plan.emplace(gpu_.backend(), job->destination, job->source);
+    job->queue = job->source.size() <= kSmallCopy ? &small_ : &large_;
+  }
+  Settle(job);
+}
+
+// Queues the job for another batch, or ends it, or leaves it to its batches in flight.
+void StreamPool::Settle(Job* job) {
+  if (job->queued) return;
+  if (job->has_more()) {
+    job->queued = job->batches < kBatchesPerJob;
+    if (job->queued) job->queue->waiting.Push(job);
+    return;
+  }
+  if (job->batches != 0) return;
+  const MemorySpace::Done done = std::move(job->done);
+  const Status status =
+      job->status.ok() ? Status()
+                       : WithContext(fmt::format("a copy on {} failed", gpu_.name()), job->status);
+  delete job;
+  done(status);
+  ++finished_;
+}
+
+void StreamPool::EndBatch(Job* job, Status status) {
+  --job->batches;
+  --job->queue->lanes;
+  if (job->status.ok()) job->status = std::move(status);
+  Settle(job);
+}
+
+// The next job that has a batch to run, charged for it; or null.
+StreamPool::Job* StreamPool::TakeTurn(JobQueue& queue) {
+  while (!queue.waiting.empty()) {
+    Job* job = queue.waiting.Pop();
+    job->queued = false;
+    if (job->has_more()) {
+      ++job->batches;
+      ++queue.lanes;
+      return job;
+    }
+    Settle(job);  // It failed while it waited.
+  }
+  return nullptr;
+}
+
+bool StreamPool::SubmitNext(JobQueue& queue) {
+  auto* lane = std::find_if(lanes_.begin(), lanes_.end(), [](Lane& one) { return !one.job; });
+  if (lane == lanes_.end() || queue.lanes == kLanesPerQueue) return false;
+  Job* job = lane->job = TakeTurn(queue);
+  if (job == nullptr) return false;
+  job->plan->Next(lane->batch);
+  // After a failure the lane stays taken, as part of the batch may be running.
+  job->status = Submit(*lane);
+  Settle(job);
+  return true;
+}
+
+Status StreamPool::Submit(Lane& lane) {
+  const CopyBatch& batch = lane.batch;
+  bounced_bytes_ += batch.bounced_bytes;
+  for (const auto& [run, to_device, from_device] : batch.plain) {
+    ++plain_copies_;
+    GDRPC_RETURN_IF_ERROR(
+        to_device == nullptr
+            ? lane.stream->Copy(run.to, run.from, run.size)
+            : lane.stream->CopyBetween(run.to, *to_device, run.from, *from_device, run.size));
+  }
+  if (batch.pieces == 0) return {};
+  ++kernels_;
+  return lane.stream->CopyPieces({batch.table, batch.pieces}, batch.piece_bytes);
+}
+
+bool StreamPool::Reap() {
+  bool any = false;
+  for (Lane& lane : lanes_) {
+    if (lane.job == nullptr) continue;
+    const Result<bool> idle = lane.stream->IsIdle();
+    if (idle.ok() && !*idle) continue;
+    // After a failure the bounce buffer may hold another copy's bytes.
+    if (idle.ok() && lane.job->status.ok()) {
+      for (const CopyBatch::Run& run : lane.batch.unbounce) std::memcpy(run.to, run.from, run.size);
+    }
+    EndBatch(std::exchange(lane.job, nullptr), idle.status());
+    any = true;
+  }
+  return any;
+}
+
+// Each GPU gathers or scatters its own side. A relay holds no lane while it waits for the other
+// GPU, so two that copy from each other cannot deadlock.
+bool StreamPool::RelayNext() {
+  auto* buffer = std::find_if(relay_buffers_.begin(), relay_buffers_.end(),
+                              [](RelayBuffer& one) { return !one.job; });
+  if (buffer == relay_buffers_.end()) return false;
+  Job* job = buffer->job = TakeTurn(relays_);
+  if (job == nullptr) return false;
+  if (buffer->memory == nullptr) {
+    auto memory = gpu_.backend().AllocatePinned(kRelayBufferSize);
+    if (!memory.ok()) {
+      EndBatch(std::exchange(buffer->job, nullptr), memory.status());
+      return true;
+    }
+    buffer->memory = std::move(*memory);
+  }
+
+  const size_t size = std::min(job->source.size(), kRelayBufferSize);
+  relayed_bytes_ += size;
+  auto* block = new OutsideBlock;
+  block->location = Location::Pinned(gpu_.ordinal());
+  block->data = buffer->memory->data();
+  block->capacity = size;
+  block->space = &gpu_;
+  const IOBuf middle = IOBufAccess::Wrap(block, 0, size);
+  const auto report = [this, buffer](Status status) {
+    Post(0, [&] { inbox_.relayed.emplace_back(buffer, std::move(status)); });
+  };
+  CopyAsync(middle, job->source.cut(size),
+            [middle, report, to = job->destination.cut(size)](const Status& status) mutable {
+              if (status.ok()) return CopyAsync(std::move(to), middle, report);
+              to.clear();
+              report(status);
+            });
+  Settle(job);
+  return true;
+}
+
+}  // namespace gdrpc

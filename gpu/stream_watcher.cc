@@ -1,0 +1,79 @@
+#include <gdrpc/butil/error.h>
+#include <gdrpc/butil/worker_pool.h>
+#include <gdrpc/gpu/poll_pacer.h>
+#include <gdrpc/gpu/stream_watcher.h>
+
+namespace gdrpc {
+namespace {
+
+Status Stopping() {
+  return Error(Code::kStopping, "the runtime stopped before the stream's work had ended");
+}
+
+}  // namespace
+
+Status StreamWatcher::Watch(std::unique_ptr<StreamMark> mark, MemorySpace::Done done) {
+  const std::lock_guard lock(mutex_);
+  if (stopping_) return Stopping();
+  if (!thread_.joinable()) {
+    GDRPC_ASSIGN_OR_RETURN(thread_, StartThread("gdrpc-streams", [this] { ThreadMain(); }));
+  }
+  inbox_.push_back({std::move(mark), std::move(done)});
+  wake_.notify_one();
+  return {};
+}
+
+void StreamWatcher::Stop() {
+  const std::lock_guard only_one(joining_);
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+void StreamWatcher::ThreadMain() {
+  PollPacer pacer;
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    bool progress = !inbox_.empty();
+    for (Watched& watched : inbox_) {
+      const uint64_t stream = watched.mark->stream_id();
+      queues_[stream].Push(std::move(watched));
+    }
+    inbox_.clear();
+    if (stopping_) break;
+    lock.unlock();
+    progress |= Poll();
+    lock.lock();
+    if (progress || !inbox_.empty() || stopping_) {
+      pacer.Reset();
+    } else if (queues_.empty()) {
+      wake_.wait(lock);
+    } else {
+      pacer.Pause(lock, wake_);
+    }
+  }
+  lock.unlock();
+  for (auto& [stream, queue] : queues_) {
+    while (!queue.empty()) queue.Pop().done(Stopping());
+  }
+}
+
+bool StreamWatcher::Poll() {
+  bool any = false;
+  for (auto entry = queues_.begin(); entry != queues_.end();) {
+    Ring<Watched>& queue = entry->second;
+    while (!queue.empty()) {
+      const Result<bool> reached = queue.front().mark->Reached();
+      if (reached.ok() && !*reached) break;
+      queue.Pop().done(reached.status());
+      any = true;
+    }
+    entry = queue.empty() ? queues_.erase(entry) : std::next(entry);
+  }
+  return any;
+}
+
+}  // namespace gdrpc
