@@ -1,0 +1,47 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include <gdrpc/butil/error.h>
+#include <gdrpc/butil/units.h>
+#include <gdrpc/rdma/message_buffers.h>
+#include <gdrpc/rdma/nic.h>
+
+namespace gdrpc::rdma {
+
+Status MessageBuffers::Create(Nic& nic, size_t count, uint32_t block_size) {
+  // Small messages use only a block's first lines, which an odd number of lines between blocks
+  // spreads over the cache's sets.
+  constexpr size_t kCacheLine = 64;
+  const size_t stride = ((block_size + kCacheLine - 1) / kCacheLine | 1) * kCacheLine;
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t per_mr = nic.limits().mr_size / page * page / stride;
+  if (per_mr == 0) {
+    return Error(Code::kRdmaFailed, "{} registers at most {} at once; lower block_size from {}",
+                 nic.name(), FormatSize(nic.limits().mr_size), FormatSize(block_size));
+  }
+  blocks_.reserve(count);
+  while (blocks_.size() < count) {
+    // A mapping of its own, since registration can hide whole pages from a forked child.
+    const size_t size = std::min(per_mr, count - blocks_.size()) * stride;
+    void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+      return Error(Code::kOutOfMemory, "cannot map {} for RDMA messages: {}", FormatSize(size),
+                   ErrnoText(errno));
+    }
+    const std::span range(static_cast<std::byte*>(memory), size);
+    const RegionKeys& keys = nic.Register(regions_.emplace_back(
+        range, Location::Host(), nullptr,
+        std::shared_ptr<void>(memory, [size](void* mapping) { munmap(mapping, size); })));
+    GDRPC_RETURN_IF_ERROR(keys.status());
+    for (size_t offset = 0; offset < size; offset += stride) {
+      const std::byte* block = &range[offset];
+      blocks_.push_back({reinterpret_cast<uintptr_t>(block), block_size, keys.Find(block)->lkey});
+    }
+  }
+  return {};
+}
+
+}  // namespace gdrpc::rdma
