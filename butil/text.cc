@@ -1,3 +1,5 @@
+#include <strings.h>
+
 #include <algorithm>
 
 #include <fmt/format.h>
@@ -22,6 +24,11 @@ std::string_view TrimSpace(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";
   text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+bool IsWord(std::string_view text, std::string_view word) {
+  text = TrimSpace(text);
+  return text.size() == word.size() && strncasecmp(text.data(), word.data(), word.size()) == 0;
 }
 
 }  // namespace gdrpc

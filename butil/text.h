@@ -15,4 +15,7 @@ std::string Printable(std::string_view bytes, size_t limit = 2000);
 
 std::string_view TrimSpace(std::string_view text);
 
+// Whether `text` is `word`, but for case and surrounding space.
+bool IsWord(std::string_view text, std::string_view word);
+
 }  // namespace gdrpc

@@ -1,0 +1,16 @@
+gdrpc_library(gdrpc
+  SOURCES
+    channel.cc completion_queue.cc controller.cc message.cc options.cc path.cc registration.cc
+    runtime.cc server.cc server_call.cc
+    bulk/cargo.cc bulk/intake.cc bulk/parts.cc bulk/preparation.cc bulk/receiver.cc
+    bulk/reservation.cc bulk/sender.cc bulk/shipment.cc bulk/tally.cc bulk/transfer.cc
+    connection/client_call.cc connection/client_connection.cc connection/connection.cc
+    connection/method_table.cc connection/served_call.cc connection/server_connection.cc
+    core/channel_core.cc core/controller_state.cc core/memory_pools.cc core/memory_registry.cc
+    core/runtime_core.cc core/server_core.cc core/server_shard.cc
+    link/address.cc link/dialer.cc link/greeter.cc link/handshake.cc link/socket.cc
+    transport/rdma/rdma_context.cc transport/rdma/rdma_transport.cc transport/tcp/tcp_transport.cc
+    wire/frame.cc wire/meta.cc
+  PUBLIC gdrpc_butil gdrpc_gpu gdrpc_rdma
+  PRIVATE gdrpc_proto gflags)
+add_library(gdrpc::gdrpc ALIAS gdrpc)

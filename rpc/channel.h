@@ -12,6 +12,8 @@
 
 namespace gdrpc {
 
+class ChannelCore;
+
 // Calls to one server, over one connection that is made when first needed and again after a
 // failure. Thread-safe. Copies share the connection, which closes once the last copy is gone and
 // its calls have ended.
@@ -40,11 +42,10 @@ class Channel {
 
  private:
   friend class Runtime;
-  struct Handle;
 
-  explicit Channel(std::shared_ptr<Handle> handle) : handle_(std::move(handle)) {}
+  explicit Channel(std::shared_ptr<ChannelCore> core) : core_(std::move(core)) {}
 
-  std::shared_ptr<Handle> handle_;
+  std::shared_ptr<ChannelCore> core_;
 };
 
 }  // namespace gdrpc

@@ -27,7 +27,7 @@ class CompletionQueue {
   int fd() const;
 
  private:
-  friend class Channel;
+  friend class ControllerState;
   struct State;
 
   explicit CompletionQueue(std::shared_ptr<State> state) : state_(std::move(state)) {}

@@ -14,6 +14,7 @@ namespace gdrpc {
 struct MemoryRange {
   void* data;
   size_t size;
+  bool read_only = false;  // It is only ever a source, and may be mapped without write access.
 };
 
 // Which bytes of each page a list covers. Page `id` starts `id * page_size` bytes into its

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include <gdrpc/rpc/path.h>
+
+namespace gdrpc {
+
+// What holds for one connection, once it is set up. It never changes.
+struct LinkTerms {
+  std::string peer;  // "host:port"
+  TransportKind transport = TransportKind::kTcp;
+  std::string nic;
+  // The peer is not gdrpc, so there is no bulk lane and there are no control frames.
+  bool stock = false;
+
+  // What the peer accepts.
+  size_t max_message_size = 0;
+  size_t max_attachment_size = 0;
+  // The smaller of the two ends' limits.
+  size_t chunk_size = 0;
+  size_t depth = 0;
+};
+
+}  // namespace gdrpc

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include <gdrpc/rpc/bulk/environment.h>
+#include <gdrpc/rpc/bulk/link_terms.h>
+#include <gdrpc/rpc/path.h>
+#include <gdrpc/rpc/transport/transport.h>
+
+namespace gdrpc {
+
+// How one attachment has travelled so far.
+struct Tally {
+  bool device_here = false;
+  bool device_at_peer = false;
+  size_t staged_here = 0;
+  size_t staged_at_peer = 0;
+  Fallback reason_here = Fallback::kNone;
+  Fallback reason_at_peer = Fallback::kNone;
+  Status detail;  // Its message says more about reason_here.
+
+  // Notes that this end stages `size` more bytes, and tells the runtime's statistics.
+  void Stage(Services& services, const Reach& why, size_t size);
+
+  // `terms` is null if there was no connection.
+  Path ToPath(const LinkTerms* terms) const;
+};
+
+// The failure of a call that demanded no staging. `role` is "source" or "destination".
+Status StagingRefused(const Reach& why, std::string_view role);
+// Fails like that if the transport cannot use some part of `buffer` as it is.
+Status CheckDirect(const IOBuf& buffer, const Transport& transport, Direction direction);
+
+}  // namespace gdrpc

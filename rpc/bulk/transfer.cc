@@ -1,0 +1,40 @@
+#include <gdrpc/butil/error.h>
+#include <gdrpc/rpc/bulk/transfer.h>
+
+namespace gdrpc {
+
+const Reach& LaneDirection::Classify(Transfer& transfer) const {
+  const Block* block = IOBufAccess::Refs(transfer.rest).front().block;
+  if (block != transfer.classified) {
+    transfer.classified = block;
+    transfer.reach = context_.transport.Classify(*block, direction_);
+  }
+  return transfer.reach;
+}
+
+std::optional<Result<IOBuf>> LaneDirection::PollStaging(const IOBuf& memory) {
+  const Location location = memory.part(0).location;
+  return staging_.Poll({direction_ == Direction::kSend ? MemoryRequest::Purpose::kSendStaging
+                                                       : MemoryRequest::Purpose::kReceiveStaging,
+                        location.on_device() ? Location::Pinned(location.device) : Location::Host(),
+                        memory.size(), context_.transport.traits().registrar});
+}
+
+void LaneDirection::Release(Transfer& transfer) {
+  --transfer.chunks;
+  if (transfer.finished()) transfer.wake.Request(loop());
+}
+
+void LaneDirection::StartGrace(Transfer& transfer, std::function<bool()> stuck) {
+  const Duration grace = context_.environment.options().grace;
+  transfer.grace.emplace([this, grace, stuck = std::move(stuck)] {
+    if (closed_ || !stuck()) return;
+    context_.fail(Error(Code::kPeerSilent,
+                        "the peer did not give up an ended call's buffers within the grace of {}, "
+                        "so the connection was closed",
+                        FormatDuration(grace)));
+  });
+  transfer.grace->Start(loop(), After(loop().now(), grace));
+}
+
+}  // namespace gdrpc

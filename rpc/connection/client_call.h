@@ -1,0 +1,96 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include <gdrpc/rpc/bulk/intake.h>
+#include <gdrpc/rpc/bulk/shipment.h>
+
+namespace gdrpc {
+
+// "package.Service/Method", held without an allocation.
+class MethodName {
+ public:
+  static constexpr size_t kMaxSize = 255;
+
+  Status Assign(std::string_view name);
+  void clear() { size_ = slash_ = 0; }
+  bool empty() const { return size_ == 0; }
+
+  std::string_view full() const { return {text_.data(), size_}; }
+  std::string_view service() const { return {text_.data(), slash_}; }
+  std::string_view method() const { return {text_.data() + slash_ + 1, size_ - slash_ - 1}; }
+
+ private:
+  size_t size_ = 0;
+  size_t slash_ = 0;
+  std::array<char, kMaxSize> text_;
+};
+
+class ClientCall;
+
+// Whoever has a call at the moment: its channel while there is no connection, then the connection.
+class CallHolder {
+ public:
+  // Ends the call with `why`, as soon as its buffers are free, unless it is already ending.
+  virtual void EndEarly(ClientCall& call, const Status& why) = 0;
+  // What the call is waiting for, such as "waiting for the reply from host:port".
+  virtual std::string DescribeWait(const ClientCall& call) const = 0;
+
+ protected:
+  ~CallHolder() = default;
+};
+
+// One call as the protocol sees it. From Begin to OnEnded it belongs to its loop.
+class ClientCall {
+ public:
+  // What is asked. The buffers are gone when the call ends.
+  MethodName method;
+  Duration timeout{};
+  TimePoint deadline;
+  Shipment::Order request;
+  std::optional<IOBuf> destination;
+  std::function<void(const Progress&)> on_progress;
+
+  // What came of it.
+  Status status;
+  IOBuf response;
+  IOBuf response_attachment;
+  bool handler_may_have_run = false;
+  bool has_connection = false;
+  std::shared_ptr<const LinkTerms> terms;  // Its connection's, if it has one.
+  Tally sent;
+  Tally received;
+
+  // Starts the deadline.
+  void Begin(Scheduler& loop);
+  // Drops the buffers and calls OnEnded.
+  void End(Status outcome);
+
+  // The holder's. It is null unless the call is between Begin and End.
+  CallHolder* holder = nullptr;
+  enum class Phase { kQueued, kSending, kAwaitingReply, kReceiving, kEnding };
+  Phase phase = Phase::kQueued;
+  uint64_t id = 0;
+  ClientCall* next_in_table = nullptr;
+  std::unique_ptr<Shipment> shipment;
+  std::unique_ptr<Intake> intake;
+  std::unique_ptr<Parcel> attachment_to_land;  // While the response message is landing.
+  Tally message_tally;
+
+ protected:
+  ClientCall();
+  ~ClientCall() = default;
+
+  // The call may be reused or destroyed from here on.
+  virtual void OnEnded() = 0;
+
+ private:
+  Scheduler* loop_ = nullptr;
+  Timer timer_;
+};
+
+}  // namespace gdrpc

@@ -1,0 +1,230 @@
+#include <algorithm>
+#include <climits>
+
+#include <gdrpc/butil/error.h>
+#include <gdrpc/butil/text.h>
+#include <gdrpc/rpc/connection/client_connection.h>
+
+namespace gdrpc {
+namespace {
+
+using Phase = ClientCall::Phase;
+
+// Beyond this many unsent bytes, calls wait where they can still be cancelled without a trace.
+constexpr size_t kBacklogForNewCalls = 8 * kMiB;
+constexpr Duration kQueueCheckInterval = std::chrono::milliseconds(1);
+// A request's meta, apart from the names.
+constexpr size_t kMetaOverhead = 40;
+
+Status ErrorOf(const Meta& meta) {
+  const auto code = static_cast<Code>(meta.error_code);
+  if (meta.error_text.empty()) return {code, "the server gave no reason"};
+  return {code, Printable(meta.error_text)};
+}
+
+}  // namespace
+
+ClientConnection::ClientConnection(Environment environment, Link link,
+                                   std::optional<Location> device_landing,
+                                   std::function<void()> on_closed)
+    : Connection(std::move(environment), std::move(link),
+                 {MemoryRequest::Purpose::kReplyLanding, device_landing}, std::move(on_closed)),
+      queue_check_([this] { SendQueued(); }) {}
+
+void ClientConnection::Start(ClientCall& call) {
+  call.has_connection = true;
+  if (call.terms != terms()) call.terms = terms();
+  if (call.method.empty()) return call.End({});  // It only wanted the connection.
+  call.holder = this;
+  call.id = ++last_id_;
+  calls_.Add(&call);
+  if (queued_.empty() && backlog() < kBacklogForNewCalls) return Send(call);
+  queued_.push_back(&call);
+  SendQueued();
+}
+
+void ClientConnection::SendQueued() {
+  while (!queued_.empty() && backlog() < kBacklogForNewCalls) {
+    ClientCall& call = *queued_.front();
+    queued_.pop_front();
+    Send(call);
+  }
+  if (!queued_.empty() && !queue_check_.running()) {
+    queue_check_.Start(loop(), loop().now() + kQueueCheckInterval);
+  }
+}
+
+void ClientConnection::Send(ClientCall& call) {
+  Shipment::Order& request = call.request;
+  call.phase = Phase::kSending;
+  const size_t overhead = call.method.full().size() + kMetaOverhead;
+  if (const Status status = Shipment::CheckLimits(*terms(), request, overhead); !status.ok()) {
+    return Conclude(call, status);
+  }
+  request.prefer_bulk = request.require_direct;
+  if (Shipment::IsPlainFrame(lane(), request)) {
+    Meta meta = RequestMeta(call);
+    return SendCallFrame(meta, request.message, request.attachment);
+  }
+  Shipment::Order order{std::move(request.message), std::move(request.attachment), request.fence,
+                        request.require_direct, request.prefer_bulk};
+  call.shipment = std::make_unique<Shipment>(
+      lane(), std::move(order), call.sent,
+      Shipment::Events{[this, &call](IOBuf& message, IOBuf& attachment, Cargo& cargo) {
+                         Meta meta = RequestMeta(call);
+                         SendCallFrame(meta, message, attachment, cargo);
+                       },
+                       [this, &call](const Status& status) { OnShipped(call, status); }});
+}
+
+// The request is about to leave.
+Meta ClientConnection::RequestMeta(ClientCall& call) {
+  call.phase = Phase::kAwaitingReply;
+  call.handler_may_have_run = true;
+  Meta meta{.is_request = true,
+            .service = call.method.service(),
+            .method = call.method.method(),
+            .correlation_id = call.id};
+  if (call.deadline != TimePoint::max()) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(call.deadline - loop().now());
+    if (left.count() <= INT_MAX) meta.timeout_ms = std::max(1, static_cast<int32_t>(left.count()));
+  }
+  if (!terms()->stock) {
+    if (call.request.require_direct) meta.flags |= kFlagRequireDirect;
+    if (call.destination && call.destination->has_device_memory()) meta.flags |= kFlagReplyToDevice;
+  }
+  return meta;
+}
+
+void ClientConnection::OnShipped(ClientCall& call, const Status& status) {
+  // Without all of its request, the server cannot have started the handler.
+  if (call.shipment->withheld_bytes()) call.handler_may_have_run = false;
+  call.shipment.reset();
+  if (call.phase == Phase::kEnding) return EndIfSettled(call);
+  if (!status.ok() && call.phase != Phase::kReceiving) EndEarly(call, status);
+}
+
+void ClientConnection::OnCallFrame(const CallFrame& frame) {
+  // If there is no such call, it ended early, and the server has been told.
+  ClientCall* call = calls_.Find(frame.meta.correlation_id);
+  if (call != nullptr &&
+      (call->phase == Phase::kAwaitingReply || call->phase == Phase::kReceiving)) {
+    OnReply(*call, frame);
+  }
+  if (!queued_.empty()) SendQueued();
+}
+
+void ClientConnection::OnReply(ClientCall& call, const CallFrame& frame) {
+  // An error may also follow a reply whose attachment the server then could not send.
+  if (frame.meta.error_code != 0) {
+    if (!terms()->stock && (frame.meta.flags & kFlagNotRun) != 0) call.handler_may_have_run = false;
+    return Conclude(call, ErrorOf(frame.meta));
+  }
+  if (call.phase == Phase::kReceiving) {
+    return EndEarly(call, {Code::kBadResponse, "the server replied twice"});
+  }
+  call.phase = Phase::kReceiving;
+  Arrival arrival;
+  if (const Status status = arrival.Read(frame, lane(), Code::kBadResponse); !status.ok()) {
+    return EndEarly(call, status);
+  }
+  call.sent.device_at_peer = arrival.request_landing.device;
+  call.sent.staged_at_peer = arrival.request_landing.staged_bytes;
+  call.sent.reason_at_peer = arrival.request_landing.staging_reason;
+
+  if (!arrival.message.announced) {
+    call.response = std::move(arrival.message.bytes);
+    return LandAttachment(call, std::move(arrival.attachment));
+  }
+  call.attachment_to_land = std::make_unique<Parcel>(std::move(arrival.attachment));
+  Land(call, {std::move(arrival.message)}, call.message_tally, call.response);
+}
+
+void ClientConnection::LandAttachment(ClientCall& call, Parcel&& parcel) {
+  if (!parcel.announced && !call.destination) {
+    call.response_attachment = std::move(parcel.bytes);
+    return Conclude(call, {});
+  }
+  Land(call,
+       {std::move(parcel), std::exchange(call.destination, std::nullopt), call.request.fence,
+        call.request.require_direct, call.on_progress ? &call.on_progress : nullptr},
+       call.received, call.response_attachment);
+}
+
+void ClientConnection::Land(ClientCall& call, Intake::Order order, Tally& tally, IOBuf& result) {
+  const auto ended = [this, &call, &result](Result<IOBuf> landed) {
+    call.intake.reset();
+    if (call.phase == Phase::kEnding) return EndIfSettled(call);
+    result = *std::move(landed);
+    if (call.attachment_to_land == nullptr) return Conclude(call, {});
+    const std::unique_ptr<Parcel> attachment = std::move(call.attachment_to_land);
+    LandAttachment(call, std::move(*attachment));
+  };
+  call.intake = std::make_unique<Intake>(
+      lane(), std::move(order), tally,
+      Intake::Events{[this, &call](const Status& why) { EndEarly(call, why); }, ended});
+}
+
+void ClientConnection::EndEarly(ClientCall& call, const Status& why) {
+  if (call.phase == Phase::kQueued) queued_.erase(std::find(queued_.begin(), queued_.end(), &call));
+  if (call.phase == Phase::kAwaitingReply || call.phase == Phase::kReceiving) {
+    // Until the reply has come, the request may still be in the outbox, and must not be passed.
+    std::byte id[8];
+    Store64(id, call.id);
+    SendControlFrame(ControlType::kCancel, id, call.phase == Phase::kReceiving);
+  }
+  Conclude(call, why);
+}
+
+// The outcome is fixed; what remains is to get the buffers back.
+void ClientConnection::Conclude(ClientCall& call, const Status& outcome) {
+  if (call.phase == Phase::kEnding) return;
+  call.phase = Phase::kEnding;
+  call.status = outcome;
+  if (call.shipment != nullptr) {
+    // After a success, only the completions of the last chunks can be missing.
+    call.shipment->Abort(outcome.ok() ? Status(Code::kCancelled, "the reply has come") : outcome);
+  }
+  if (call.intake != nullptr) call.intake->Abort(outcome);
+  EndIfSettled(call);
+}
+
+void ClientConnection::EndIfSettled(ClientCall& call) {
+  if (call.shipment != nullptr || call.intake != nullptr) return;
+  calls_.Remove(&call);
+  call.End(std::move(call.status));
+  if (retiring_) Retire();
+  CheckClosed();
+}
+
+void ClientConnection::EndAllCalls(const Status& why) {
+  queued_.clear();
+  for (ClientCall* call : calls_.All()) Conclude(*call, why);
+}
+
+void ClientConnection::Retire() {
+  retiring_ = true;
+  if (calls_.empty()) Close({Code::kStopping, "the connection was closed"});
+}
+
+bool ClientConnection::OnControlFrame(const Frame& frame) {
+  if (!IsControl(frame, ControlType::kGoodbye)) return false;
+  Retire();
+  return true;
+}
+
+std::string ClientConnection::DescribeWait(const ClientCall& call) const {
+  const char* what = "waiting for the reply from";
+  if (call.phase == Phase::kQueued) {
+    what = "queued behind unsent calls to";
+  } else if (call.phase == Phase::kSending) {
+    what = "waiting for its stream, or for registration, before sending to";
+  } else if (call.phase == Phase::kReceiving) {
+    what = "receiving the reply from";
+  } else if (call.shipment != nullptr) {
+    what = "sending the request to";
+  }
+  return fmt::format("{} {}", what, terms()->peer);
+}
+
+}  // namespace gdrpc

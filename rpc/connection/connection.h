@@ -1,0 +1,80 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include <gdrpc/rpc/bulk/cargo.h>
+#include <gdrpc/rpc/bulk/lane.h>
+#include <gdrpc/rpc/transport/transport.h>
+#include <gdrpc/rpc/wire/meta.h>
+
+namespace gdrpc {
+
+// A connection that has been set up.
+struct Link {
+  std::unique_ptr<Transport> transport;
+  std::shared_ptr<const LinkTerms> terms;
+};
+
+// What both ends of a connection do: feed the bulk lane, batch writes, and wind down in an order
+// that lets no buffer go back while the transport can still touch it. It belongs to one loop.
+class Connection : public Transport::Listener {
+ public:
+  virtual ~Connection() = default;
+
+  const std::shared_ptr<const LinkTerms>& terms() const { return terms_; }
+  bool failed() const { return !failure_.ok(); }
+  const Status& failure() const { return failure_; }
+
+  // Ends every call with `why`, each as soon as its buffers are free. Idempotent.
+  void Close(const Status& why);
+
+  void OnFrame(const Frame& frame) final;
+
+ protected:
+  // `on_closed` runs once the connection has failed, drained and ended its calls. It may destroy
+  // the connection, and nothing else may.
+  Connection(Environment environment, Link link, LandingPolicy landing,
+             std::function<void()> on_closed);
+
+  virtual void OnCallFrame(const CallFrame& frame) = 0;
+  // False if this end should never get such a frame.
+  virtual bool OnControlFrame(const Frame& frame) = 0;
+  virtual void EndAllCalls(const Status& why) = 0;
+  virtual bool HasCalls() const = 0;
+
+  Scheduler& loop() const { return *environment_.loop; }
+  BulkLane& lane() { return lane_; }
+  size_t backlog() const { return transport_->outbox().size(); }
+
+  // These do nothing once the connection has failed.
+  void SendCallFrame(Meta& meta, IOBuf& message, IOBuf& attachment);
+  void SendCallFrame(Meta& meta, IOBuf& message, IOBuf& attachment, const Cargo& cargo);
+  void SendControlFrame(ControlType type, Bytes body, bool urgent);
+
+  // To be called whenever a call has gone.
+  void CheckClosed() {
+    if (drained_ && !HasCalls()) report_closed_.Request(loop());
+  }
+
+ private:
+  void OnChunksSent(size_t count) final { lane_.sender.OnChunksSent(count); }
+  void OnChunkReceived(uint32_t tag, size_t length) final;
+  void OnFailed(const Status& status) final { Break(status); }
+  void OnDrained() final;
+
+  void Break(const Status& why);
+  Status OnGrants(Bytes body);
+  void Pump();
+
+  const Environment environment_;
+  const std::shared_ptr<const LinkTerms> terms_;
+  const std::unique_ptr<Transport> transport_;
+  Deferred pump_;
+  Deferred report_closed_;
+  BulkLane lane_;
+  Status failure_;
+  bool drained_ = false;
+};
+
+}  // namespace gdrpc

@@ -1,0 +1,47 @@
+#include <gdrpc/butil/error.h>
+#include <gdrpc/butil/text.h>
+#include <gdrpc/rpc/connection/client_call.h>
+#include <gdrpc/rpc/connection/method_table.h>
+
+namespace gdrpc {
+
+Status MethodTable::Add(std::string_view full_name, Server::Handler handler,
+                        Server::PlaceHook place, MethodOptions options) {
+  MethodName name;
+  GDRPC_RETURN_IF_ERROR(name.Assign(full_name));
+  if (!handler) return Error(Code::kInvalidArgument, "{} has an empty handler", name.full());
+  if (name.service().starts_with("gdrpc.")) {
+    return Error(Code::kInvalidArgument, "{} is in the package gdrpc, which is reserved",
+                 name.full());
+  }
+  Method method{std::string(name.service()), std::string(name.method()), std::string(name.full()),
+                std::move(handler),          std::move(place),           options};
+  Service& service = services_[method.service];
+  if (!service.try_emplace(std::string(name.method()), std::move(method)).second) {
+    return Error(Code::kInvalidArgument, "{} has two handlers", name.full());
+  }
+  const std::string_view short_name = name.service().substr(name.service().rfind('.') + 1);
+  const auto entry = by_short_name_.try_emplace(std::string(short_name), &service).first;
+  if (entry->second != &service) entry->second = nullptr;
+  return {};
+}
+
+Result<const Method*> MethodTable::Find(std::string_view service, std::string_view name) const {
+  const Service* methods = nullptr;
+  if (const auto full = services_.find(service); full != services_.end()) {
+    methods = &full->second;
+  } else if (service.find('.') != std::string_view::npos) {
+    return Error(Code::kNoMethod, "the server has no service {}, so no method {}", Quote(service),
+                 Quote(name));
+  } else if (const auto found = by_short_name_.find(service); found == by_short_name_.end()) {
+    return Error(Code::kNoService, "the server has no service {}", Quote(service));
+  } else if (methods = found->second; methods == nullptr) {
+    return Error(Code::kNoService, "the server has several services named {}: add the package",
+                 Quote(service));
+  }
+  const auto method = methods->find(name);
+  if (method != methods->end()) return &method->second;
+  return Error(Code::kNoMethod, "the service {} has no method {}", Quote(service), Quote(name));
+}
+
+}  // namespace gdrpc

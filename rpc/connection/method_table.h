@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include <gdrpc/rpc/server.h>
+
+namespace gdrpc {
+
+struct Method {
+  std::string service;
+  std::string name;
+  std::string full_name;
+  Server::Handler handler;
+  Server::PlaceHook place;
+  MethodOptions options;
+};
+
+// A server's methods. Once it is serving, the table does not change and any thread may read it.
+class MethodTable {
+ public:
+  Status Add(std::string_view full_name, Server::Handler handler, Server::PlaceHook place,
+             MethodOptions options);
+
+  // By brpc's rules, which also take a service's name without its package.
+  Result<const Method*> Find(std::string_view service, std::string_view name) const;
+
+ private:
+  using Service = std::map<std::string, Method, std::less<>>;
+
+  std::map<std::string, Service, std::less<>> services_;
+  std::map<std::string, const Service*, std::less<>> by_short_name_;  // Null if ambiguous.
+};
+
+}  // namespace gdrpc

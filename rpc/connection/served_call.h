@@ -1,0 +1,93 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include <gdrpc/rpc/bulk/intake.h>
+#include <gdrpc/rpc/bulk/shipment.h>
+#include <gdrpc/rpc/connection/method_table.h>
+#include <gdrpc/rpc/connection/recycled.h>
+
+namespace gdrpc {
+
+class ServerConnection;
+
+// What the calls of one connection share. A call that the user keeps also keeps this.
+struct ServerSession {
+  Environment environment;
+  std::shared_ptr<const void> keep_services;
+  std::shared_ptr<const LinkTerms> terms;
+  std::shared_ptr<const MethodTable> methods;
+};
+
+// One call on the server. Its connection holds one reference. The other goes back and forth between
+// the loop and the user's code, with this object as the task that carries it.
+class ServedCall final : public Task, public Recycled<ServedCall> {
+ public:
+  ServedCall(std::shared_ptr<const ServerSession> session, const Method& method, uint64_t id,
+             uint32_t flags, TimePoint deadline);
+
+  const std::shared_ptr<const ServerSession> session;
+  const Method& method;
+  const uint64_t id;
+  const uint32_t flags;
+  const TimePoint deadline;
+
+  // These belong to the user's code while it has the call, and otherwise to the loop.
+  IOBuf request;
+  IOBuf request_attachment;
+  size_t attachment_size = 0;
+  Tally received;
+  std::optional<StreamHandle> stream;
+  Status answer;
+  std::optional<IOBuf> destination;
+  Placement::OnFailure on_failure;
+  Shipment::Order reply;  // Its fence serves the destination too.
+
+  // These always belong to the loop.
+  ServerConnection* connection = nullptr;  // Null once it has let go of the call.
+  enum class Phase { kLandingMessage, kPlacing, kLandingAttachment, kHandling, kReplying };
+  Phase phase = Phase::kLandingMessage;
+  Status abandoned;  // Why nothing more will be sent.
+  ServedCall* next_in_table = nullptr;
+  Timer timer;
+  std::unique_ptr<Parcel> attachment_to_land;
+  std::unique_ptr<Intake> intake;
+  std::unique_ptr<Shipment> shipment;
+  Tally uncounted;  // For the message and the reply, whose paths nobody here asks for.
+
+  // From the loop: gives the call to the place hook or the handler, as its phase says. False if the
+  // workers refuse it.
+  bool Hand(Executor& workers);
+  // From the user's code, with `answer` set: gives it back.
+  void Placed();
+  void Replied();
+
+  // Thread-safe.
+  bool caller_left() const;
+  void OnCallerLeft(std::function<void()> notify);
+  void MarkCallerLeft();
+
+  // The attachment was accepted, and its handler will not run.
+  void ReportFailure(const Status& why);
+
+ private:
+  enum class Errand { kRunPlace, kRunHandler, kPlaced, kReplied };
+
+  void Run() override;
+  void RunPlace();
+  void RunHandler();
+  void GiveBack(Errand errand, const IOBuf& memory);
+  void Orphaned();
+
+  Errand errand_ = Errand::kRunHandler;
+  std::atomic<bool> left_{false};
+  bool watching_ = false;  // The user's: on_left_ may be set.
+  std::mutex mutex_;
+  std::function<void()> on_left_;
+};
+
+}  // namespace gdrpc

@@ -1,0 +1,223 @@
+#include <gdrpc/butil/error.h>
+#include <gdrpc/rpc/connection/server_connection.h>
+
+namespace gdrpc {
+namespace {
+
+using Phase = ServedCall::Phase;
+
+// A refusal is small, but a peer that never reads must not pile them up for ever.
+constexpr size_t kMaxRefusalsInARow = 100'000;
+constexpr size_t kMaxErrorText = 16 * kKiB;
+constexpr size_t kMetaOverhead = 24;
+constexpr Duration kDrainCheckInterval = std::chrono::milliseconds(1);
+
+}  // namespace
+
+ServerConnection::ServerConnection(std::shared_ptr<const ServerSession> session,
+                                   std::unique_ptr<Transport> transport, Executor& workers,
+                                   std::optional<Location> device_landing,
+                                   std::function<void()> on_closed)
+    : Connection(session->environment, {std::move(transport), session->terms},
+                 {MemoryRequest::Purpose::kRequestLanding, device_landing}, std::move(on_closed)),
+      session_(std::move(session)),
+      workers_(workers),
+      drain_check_([this] { CheckDrained(); }) {}
+
+Result<const Method*> ServerConnection::Admit(const Meta& meta) {
+  if (draining_) return Status(Code::kStopping, "the server is stopping");
+  if (const size_t limit = session_->environment.options().max_backlog; backlog() > limit) {
+    Status status =
+        Error(Code::kOvercrowded,
+              "more than {} of replies wait to be read on this connection (max_backlog)",
+              FormatSize(limit));
+    if (++refused_in_a_row_ > kMaxRefusalsInARow) Close(status);
+    return status;
+  }
+  refused_in_a_row_ = 0;
+  if (last_method_ == nullptr || last_method_->name != meta.method ||
+      last_method_->service != meta.service) {
+    GDRPC_ASSIGN_OR_RETURN(last_method_, session_->methods->Find(meta.service, meta.method));
+  }
+  return last_method_;
+}
+
+void ServerConnection::OnCallFrame(const CallFrame& frame) {
+  const Meta& meta = frame.meta;
+  const Result<const Method*> method = Admit(meta);
+  if (!method.ok()) return SendError(meta.correlation_id, method.status(), false);
+  Arrival arrival;
+  if (const Status status = arrival.Read(frame, lane(), Code::kBadRequest); !status.ok()) {
+    return SendError(meta.correlation_id, status, false);
+  }
+
+  const TimePoint deadline = meta.timeout_ms > 0
+                                 ? loop().now() + std::chrono::milliseconds(meta.timeout_ms)
+                                 : TimePoint::max();
+  ServedCall& call = *new ServedCall(session_, **method, meta.correlation_id,
+                                     terms()->stock ? 0 : meta.flags, deadline);
+  call.connection = this;
+  calls_.Add(&call);
+  if (meta.timeout_ms > 0) call.timer.Start(loop(), deadline);
+
+  if (!arrival.message.announced) {
+    call.request = std::move(arrival.message.bytes);
+    return OnMessage(call, std::move(arrival.attachment));
+  }
+  call.attachment_to_land = std::make_unique<Parcel>(std::move(arrival.attachment));
+  Land(call, {std::move(arrival.message)}, call.uncounted, call.request);
+}
+
+void ServerConnection::OnMessage(ServedCall& call, Parcel&& attachment) {
+  if (!attachment.announced && !call.method.place) {
+    call.request_attachment = std::move(attachment.bytes);
+    return Hand(call, Phase::kHandling);
+  }
+  call.attachment_size = attachment.size();
+  call.attachment_to_land = std::make_unique<Parcel>(std::move(attachment));
+  if (call.method.place) return Hand(call, Phase::kPlacing);
+  LandAttachment(call);
+}
+
+void ServerConnection::OnPlaced(ServedCall& call) {
+  // The call is the loop's again, so a failure from here on is reported to the hook.
+  call.phase = Phase::kLandingAttachment;
+  if (!call.answer.ok()) return Abandon(call, call.answer);
+  LandAttachment(call);
+}
+
+void ServerConnection::LandAttachment(ServedCall& call) {
+  call.phase = Phase::kLandingAttachment;
+  const std::unique_ptr<Parcel> parcel = std::move(call.attachment_to_land);
+  Land(call,
+       {std::move(*parcel), std::exchange(call.destination, std::nullopt),
+        std::move(call.reply.fence), (call.flags & kFlagRequireDirect) != 0},
+       call.received, call.request_attachment);
+}
+
+void ServerConnection::Land(ServedCall& call, Intake::Order order, Tally& tally, IOBuf& result) {
+  const auto ended = [this, &call, &result](Result<IOBuf> landed) {
+    call.intake.reset();
+    if (!call.abandoned.ok()) return RemoveIfSettled(call);
+    result = *std::move(landed);
+    if (call.phase == Phase::kLandingAttachment) return Hand(call, Phase::kHandling);
+    const std::unique_ptr<Parcel> attachment = std::move(call.attachment_to_land);
+    OnMessage(call, std::move(*attachment));
+  };
+  call.intake = std::make_unique<Intake>(
+      lane(), std::move(order), tally,
+      Intake::Events{[this, &call](const Status& why) { Abandon(call, why); }, ended});
+}
+
+void ServerConnection::Hand(ServedCall& call, Phase phase) {
+  call.phase = phase;
+  if (call.Hand(workers_)) return;
+  call.phase = Phase::kLandingAttachment;
+  Abandon(call, {Code::kStopping, "the server has no thread to run the handler on"});
+}
+
+void ServerConnection::OnReplied(ServedCall& call) {
+  call.phase = Phase::kReplying;
+  Shipment::Order& reply = call.reply;
+  if (call.answer.ok()) call.answer = Shipment::CheckLimits(*terms(), reply, kMetaOverhead);
+  if (!call.answer.ok()) return Abandon(call, call.answer);
+
+  reply.require_direct = (call.flags & kFlagRequireDirect) != 0;
+  reply.prefer_bulk = (call.flags & (kFlagRequireDirect | kFlagReplyToDevice)) != 0;
+  if (Shipment::IsPlainFrame(lane(), reply)) {
+    SendReply(call, reply.message, reply.attachment, nullptr);
+    return RemoveIfSettled(call);
+  }
+  call.shipment = std::make_unique<Shipment>(
+      lane(), std::move(reply), call.uncounted,
+      Shipment::Events{[this, &call](IOBuf& message, IOBuf& attachment, Cargo& cargo) {
+                         SendReply(call, message, attachment, &cargo);
+                       },
+                       [this, &call](const Status& status) {
+                         call.shipment.reset();
+                         if (status.ok() || !call.abandoned.ok()) return RemoveIfSettled(call);
+                         Abandon(call, status);
+                       }});
+}
+
+void ServerConnection::SendReply(ServedCall& call, IOBuf& message, IOBuf& attachment,
+                                 Cargo* cargo) {
+  Meta meta{.correlation_id = call.id};
+  const LandingReport landing{call.received.device_here, call.received.staged_here,
+                              call.received.reason_here};
+  if (cargo == nullptr && landing.empty()) return SendCallFrame(meta, message, attachment);
+  Cargo full = cargo != nullptr ? std::move(*cargo) : Cargo();
+  full.request_landing = landing;
+  SendCallFrame(meta, message, attachment, full);
+}
+
+void ServerConnection::SendError(uint64_t id, const Status& error, bool handler_may_have_run) {
+  Meta meta{.error_code = static_cast<int32_t>(error.code()),
+            .error_text = error.message().substr(0, kMaxErrorText),
+            .correlation_id = id,
+            .flags = handler_may_have_run || terms()->stock ? 0 : kFlagNotRun};
+  IOBuf none;
+  SendCallFrame(meta, none, none);
+}
+
+void ServerConnection::Abandon(ServedCall& call, const Status& why) {
+  if (!call.abandoned.ok()) return;
+  SendError(call.id, why, call.phase >= Phase::kHandling);
+  Drop(call, why);
+}
+
+// Stops all work on the call, and says nothing to the peer.
+void ServerConnection::Drop(ServedCall& call, const Status& why) {
+  if (!call.abandoned.ok()) return;
+  call.abandoned = why;
+  call.MarkCallerLeft();
+  if (call.intake != nullptr) call.intake->Abort(why);
+  if (call.shipment != nullptr) call.shipment->Abort(why);
+  RemoveIfSettled(call);
+}
+
+void ServerConnection::RemoveIfSettled(ServedCall& call) {
+  if (call.intake != nullptr || call.shipment != nullptr) return;
+  if (call.phase == Phase::kLandingAttachment) call.ReportFailure(call.abandoned);
+  call.timer.Stop();
+  call.connection = nullptr;
+  calls_.Remove(&call);
+  call.DropReference();
+  CheckClosed();
+}
+
+bool ServerConnection::OnControlFrame(const Frame& frame) {
+  if (!IsControl(frame, ControlType::kCancel) || frame.body.size() != 8) return false;
+  if (ServedCall* call = calls_.Find(Load64(frame.body.data()))) {
+    Drop(*call,
+         {Code::kCancelled, "the caller has cancelled the call, or its deadline has passed"});
+  }
+  return true;
+}
+
+void ServerConnection::EndAllCalls(const Status& why) {
+  for (ServedCall* call : calls_.All()) Drop(*call, why);
+}
+
+void ServerConnection::Drain() {
+  if (std::exchange(draining_, true)) return;
+  SendControlFrame(ControlType::kGoodbye, {}, false);
+  CheckDrained();
+}
+
+void ServerConnection::CheckDrained() {
+  if (failed()) return;
+  if (!calls_.empty() || backlog() != 0) {
+    idle_since_.reset();
+  } else if (!idle_since_) {
+    idle_since_ = loop().now();
+  }
+  // Closing could overtake the last reply on an RDMA path, so a gdrpc client gets to close first.
+  const Duration patience = terms()->stock ? Duration() : session_->environment.options().grace;
+  if (idle_since_ && loop().now() - *idle_since_ >= patience) {
+    return Close({Code::kStopping, "the server has stopped"});
+  }
+  drain_check_.Start(loop(), loop().now() + kDrainCheckInterval);
+}
+
+}  // namespace gdrpc

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <gdrpc/rpc/connection/connection.h>
+#include <gdrpc/rpc/connection/id_table.h>
+#include <gdrpc/rpc/connection/served_call.h>
+
+namespace gdrpc {
+
+// The server's end of a connection: it takes each call from its request to the end of its reply.
+class ServerConnection final : public Connection {
+ public:
+  // The session's terms are the link's. `workers` outlives the connection.
+  ServerConnection(std::shared_ptr<const ServerSession> session,
+                   std::unique_ptr<Transport> transport, Executor& workers,
+                   std::optional<Location> device_landing, std::function<void()> on_closed);
+
+  // Refuses new calls, and closes once the others have ended and their replies have left.
+  void Drain();
+
+  // For ServedCall.
+  void OnPlaced(ServedCall& call);
+  void OnReplied(ServedCall& call);
+  // Gives the call up, and tells the caller why.
+  void Abandon(ServedCall& call, const Status& why);
+
+ private:
+  void OnCallFrame(const CallFrame& frame) override;
+  bool OnControlFrame(const Frame& frame) override;
+  void EndAllCalls(const Status& why) override;
+  bool HasCalls() const override { return !calls_.empty(); }
+
+  Result<const Method*> Admit(const Meta& meta);
+  void OnMessage(ServedCall& call, Parcel&& attachment);
+  void LandAttachment(ServedCall& call);
+  void Land(ServedCall& call, Intake::Order order, Tally& tally, IOBuf& result);
+  void Hand(ServedCall& call, ServedCall::Phase phase);
+  void SendReply(ServedCall& call, IOBuf& message, IOBuf& attachment, Cargo* cargo);
+  void SendError(uint64_t id, const Status& error, bool handler_may_have_run);
+  void Drop(ServedCall& call, const Status& why);
+  void RemoveIfSettled(ServedCall& call);
+  void CheckDrained();
+
+  const std::shared_ptr<const ServerSession> session_;
+  Executor& workers_;
+  IdTable<ServedCall> calls_;
+  const Method* last_method_ = nullptr;
+  size_t refused_in_a_row_ = 0;
+  bool draining_ = false;
+  std::optional<TimePoint> idle_since_;
+  Timer drain_check_;
+};
+
+}  // namespace gdrpc

@@ -1,0 +1,156 @@
+#include <sys/epoll.h>
+
+#include <algorithm>
+
+#include <glog/logging.h>
+
+#include <gdrpc/butil/error.h>
+#include <gdrpc/butil/text.h>
+#include <gdrpc/rpc/core/server_core.h>
+#include <gdrpc/rpc/link/socket.h>
+
+namespace gdrpc {
+namespace {
+
+constexpr int kMaxLoops = 256;
+constexpr int kAcceptsPerTurn = 32;
+// With no descriptor to spare, the listener stays readable, and watching it would spin.
+constexpr Duration kAcceptPause = std::chrono::milliseconds(50);
+
+}  // namespace
+
+ServerCore::ServerCore(std::shared_ptr<RuntimeCore> runtime, const ServerOptions& options)
+    : runtime_(std::move(runtime)),
+      options_(options),
+      methods_(std::make_shared<MethodTable>()),
+      workers_("gdrpc-worker", std::max(options.max_workers, 1)),
+      accept_pause_([this] { WatchListener(); }) {}
+
+void ServerCore::Handle(std::string_view method, Server::Handler handler, Server::PlaceHook place,
+                        MethodOptions options) {
+  const std::lock_guard lock(mutex_);
+  if (started_) {
+    LOG(ERROR) << "gdrpc: " << Quote(method) << " is not served: add methods before Start";
+  } else if (bad_method_.ok()) {
+    bad_method_ = methods_->Add(method, std::move(handler), std::move(place), options);
+  }
+}
+
+Status ServerCore::CheckSettings() {
+  GDRPC_RETURN_IF_ERROR(runtime_->status());
+  GDRPC_RETURN_IF_ERROR(bad_method_);
+  if (started_) return {Code::kInvalidArgument, "a server can be started only once"};
+  if (options_.loops < 1 || options_.loops > kMaxLoops || options_.max_workers < 1) {
+    return Error(Code::kInvalidArgument,
+                 "a server needs 1 to {} loops and at least 1 worker, not {} and {}", kMaxLoops,
+                 options_.loops, options_.max_workers);
+  }
+  if (options_.transport == TransportKind::kShm) {
+    return {Code::kPathUnavailable, "this version has no shm transport: use auto, tcp or rdma"};
+  }
+  if (options_.transport == TransportKind::kRdma) {
+    if (const auto routes = runtime_->rdma().Routes(nullptr); !routes.ok()) {
+      return WithContext("RDMA was demanded, but cannot be had", routes.status());
+    }
+  }
+  if (options_.device_landing && options_.device_landing->kind != MemoryKind::kHost) {
+    return runtime_->gpus().Open(options_.device_landing->device).status();
+  }
+  return {};
+}
+
+Status ServerCore::OpenListener(std::string_view address) {
+  GDRPC_ASSIGN_OR_RETURN(const HostPort wanted, HostPort::Parse(address));
+  GDRPC_ASSIGN_OR_RETURN(std::vector<SocketAddress> candidates, wanted.Resolve());
+  // A name such as localhost is more often reached by its IPv4 address.
+  std::stable_partition(candidates.begin(), candidates.end(),
+                        [](const SocketAddress& one) { return one.storage.ss_family == AF_INET; });
+  Result<UniqueFd> listener = Listen(candidates.front());
+  if (!listener.ok())
+    return WithContext("cannot listen on " + wanted.ToString(), listener.status());
+  listener_ = *std::move(listener);
+  return {};
+}
+
+Status ServerCore::Start(std::string_view address) {
+  const std::lock_guard lock(mutex_);
+  GDRPC_RETURN_IF_ERROR(CheckSettings());
+  std::vector<std::unique_ptr<ServerShard>> shards;
+  for (int i = 0; i < options_.loops; ++i) {
+    GDRPC_ASSIGN_OR_RETURN(auto loop, EventLoop::Start("gdrpc-server", runtime_->options().spin));
+    shards.push_back(std::make_unique<ServerShard>(runtime_, loop, options_, methods_, workers_));
+  }
+  GDRPC_RETURN_IF_ERROR(OpenListener(address));
+  if (Status admitted = runtime_->Admit(shared_from_this()); !admitted.ok()) {
+    listener_.reset();
+    return admitted;
+  }
+  address_ = LocalAddress(listener_.get()).ToString();
+  shards_ = std::move(shards);
+  started_ = true;
+  shards_.front()->loop().Post([this] { WatchListener(); });
+  return {};
+}
+
+std::string ServerCore::address() const {
+  const std::lock_guard lock(mutex_);
+  return address_;
+}
+
+void ServerCore::WatchListener() {
+  EventLoop& loop = shards_.front()->loop();
+  if (!loop.Watch(listener_.get(), EPOLLIN, this).ok()) {
+    accept_pause_.Start(loop, loop.now() + kAcceptPause);
+  }
+}
+
+void ServerCore::OnFdReady(uint32_t /*epoll_events*/) {
+  for (int i = 0; i < kAcceptsPerTurn; ++i) {
+    SocketAddress peer;
+    Result<UniqueFd> socket = Accept(listener_.get(), peer);
+    if (!socket.ok()) {
+      LOG_IF(WARNING, !refusing_) << "gdrpc: cannot accept connections: "
+                                  << socket.status().message();
+      refusing_ = true;
+      EventLoop& loop = shards_.front()->loop();
+      loop.Unwatch(listener_.get(), this);
+      return accept_pause_.Start(loop, loop.now() + kAcceptPause);
+    }
+    if (!socket->valid()) {
+      refusing_ = false;
+      return;
+    }
+    shards_[accepted_++ % shards_.size()]->Adopt(*std::move(socket), peer.ToString());
+  }
+}
+
+void ServerCore::BeginStop(Duration drain) {
+  const std::lock_guard lock(mutex_);
+  if (!started_) return;
+  shards_.front()->loop().Post([this, drain] {
+    if (listener_.valid()) shards_.front()->loop().Unwatch(listener_.get(), this);
+    listener_.reset();
+    accept_pause_.Stop();
+    for (const std::unique_ptr<ServerShard>& shard : shards_) shard->BeginStop(drain);
+  });
+}
+
+void ServerCore::Join() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!started_) return;
+  }
+  const std::lock_guard lock(joining_);
+  for (const std::unique_ptr<ServerShard>& shard : shards_) shard->WaitUntilEmpty();
+  workers_.Stop();
+  for (const std::unique_ptr<ServerShard>& shard : shards_) shard->loop().Stop();
+}
+
+void ServerCore::Stop(Duration drain) {
+  BeginStop(drain);
+  if (Scheduler::AnyIsCurrent() || workers_.IsCurrent()) return;
+  Join();
+  runtime_->Dismiss(this);
+}
+
+}  // namespace gdrpc

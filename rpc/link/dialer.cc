@@ -1,0 +1,271 @@
+#include <sys/epoll.h>
+
+#include <algorithm>
+
+#include <gdrpc/butil/error.h>
+#include <gdrpc/butil/text.h>
+#include <gdrpc/proto/link.pb.h>
+#include <gdrpc/rpc/link/dialer.h>
+#include <gdrpc/rpc/link/socket.h>
+
+namespace gdrpc {
+namespace {
+
+// The largest MTU, so that a fabric which drops full packets fails the probe.
+constexpr size_t kProbeSize = 4096;
+constexpr int kMaxOffers = 64;
+
+void Append(std::string& list, std::string_view item) {
+  list.append(list.empty() ? "" : "; ").append(item);
+}
+
+}  // namespace
+
+Dialer::Dialer(const LinkContext& context, HostPort server, TransportKind transport, Done done)
+    : Handshake(context, server.ToString()),
+      server_(std::move(server)),
+      transport_(transport),
+      done_(std::move(done)),
+      probe_timer_([this] {
+        PairFailed(Error(Code::kRdmaFailed, "a message got no answer within {}",
+                         FormatDuration(options().probe_timeout)));
+      }) {
+  lifeline_.RunChore(
+      context_.environment, [server = server_] { return server.Resolve(); },
+      [this](Result<std::vector<SocketAddress>> addresses) {
+        if (!addresses.ok()) return Finish(addresses.status());
+        addresses_ = *std::move(addresses);
+        ConnectNext();
+      });
+}
+
+void Dialer::Cancel() {
+  Handshake::Cancel();
+  StopConnecting();
+  probe_timer_.Stop();
+  offered_.reset();
+}
+
+void Dialer::Finish(Result<Link> outcome) {
+  Cancel();
+  done_(std::move(outcome));
+}
+
+void Dialer::ConnectNext() {
+  if (next_address_ == addresses_.size()) {
+    return Finish(
+        Error(Code::kUnreachable, "cannot connect to {}: {}", server_.ToString(), address_errors_));
+  }
+  Result<UniqueFd> socket = BeginConnect(addresses_[next_address_++]);
+  const Status status =
+      socket.ok() ? context_.loop->Watch(socket->get(), EPOLLOUT, this) : socket.status();
+  if (!status.ok()) return AddressFailed(status);
+  connecting_ = *std::move(socket);
+  step_ = Step::kConnecting;
+  started_ = context_.loop->now();
+  StartTimer(options().connect_timeout);
+}
+
+void Dialer::StopConnecting() {
+  if (connecting_.valid()) context_.loop->Unwatch(connecting_.get(), this);
+  connecting_.reset();
+}
+
+void Dialer::AddressFailed(const Status& why) {
+  Cancel();
+  const std::string address = addresses_[next_address_ - 1].ToString();
+  Append(address_errors_, address == server_.ToString()
+                              ? std::string(why.message())
+                              : fmt::format("{} ({})", why.message(), address));
+  ConnectNext();
+}
+
+void Dialer::OnTimer() {
+  AddressFailed(Error(Code::kUnreachable, "{} within {}",
+                      step_ == Step::kConnecting ? "no answer" : "the handshake did not end",
+                      FormatDuration(options().connect_timeout)));
+}
+
+void Dialer::OnFdReady(uint32_t /*epoll_events*/) {
+  context_.loop->Unwatch(connecting_.get(), this);
+  UniqueFd socket = std::move(connecting_);
+  Status status = ConnectOutcome(socket.get());
+  if (status.ok()) status = StartTcp(std::move(socket));
+  if (!status.ok()) return AddressFailed(status);
+
+  step_ = Step::kOpening;
+  call_id_ = RandomId();
+  wire::OpenRequest request;
+  request.set_min_version(kLinkVersion);
+  request.set_max_version(kLinkVersion);
+  request.set_nonce(call_id_);
+  Introduce(*request.mutable_client());
+  request.add_bulk_methods(wire::BULK_METHOD_CHUNKS);
+  request.set_wants_rdma(transport_ != TransportKind::kTcp);
+  SendCall({.is_request = true,
+            .service = kLinkService,
+            .method = kOpenMethod,
+            .correlation_id = call_id_},
+           &request);
+}
+
+void Dialer::OnTcpFrame(const Frame& frame) {
+  CallFrame reply;
+  if (frame.kind != FrameKind::kCall || !ReadCallFrame(frame, reply) ||
+      reply.meta.correlation_id != call_id_ ||
+      (step_ != Step::kOpening && step_ != Step::kTrying)) {
+    return AddressFailed({Code::kUnreachable, "the server sent a frame that was not asked for"});
+  }
+  step_ == Step::kOpening ? OnOpened(reply) : OnServerEndpoint(reply);
+}
+
+void Dialer::OnOpened(const CallFrame& reply) {
+  step_ = Step::kWorking;
+  if (reply.meta.error_code == static_cast<int32_t>(Code::kAuthRefused)) {
+    return Finish(Error(Code::kAuthRefused, "{} demands authentication: {}", server_.ToString(),
+                        Printable(reply.meta.error_text)));
+  }
+  wire::OpenResponse offer;
+  if (reply.meta.error_code != 0 || !ParseFrameMessage(reply, offer) || offer.nonce() != call_id_) {
+    if (transport_ == TransportKind::kRdma) {
+      return Finish(Error(Code::kPathUnavailable,
+                          "RDMA was demanded, but {} is a stock brpc server, served over TCP only",
+                          server_.ToString()));
+    }
+    if (transport_ == TransportKind::kAuto) {
+      context_.environment.services->CountFallback(Fallback::kNoRdma, "the server is stock brpc");
+    }
+    return Finish(TakeStockLink());
+  }
+  if (offer.version() != kLinkVersion || offer.bulk_method() != wire::BULK_METHOD_CHUNKS) {
+    return AddressFailed({Code::kUnreachable, "the server chose terms that were not offered"});
+  }
+  if (const Status status = Meet(offer.server()); !status.ok()) return AddressFailed(status);
+  if (offer.nics().empty() || transport_ == TransportKind::kTcp) {
+    return SettleForTcp("at the server, " + Printable(offer.why_no_nics()), !offer.nics().empty());
+  }
+  lifeline_.RunChore(
+      context_.environment,
+      [rdma = context_.rdma, local = LocalAddress(tcp_->socket())] {
+        return rdma->Routes(local.get());
+      },
+      [this, offer](const Result<std::vector<rdma::Route>>& routes) {
+        if (!routes.ok()) return SettleForTcp(routes.status().message(), true);
+        ChoosePairs(*routes, offer);
+        TryNextPair();
+      });
+}
+
+// Each side lists its NICs best first. Pairs whose GIDs share more leading bytes are likelier to be
+// on one subnet or rail, and go before the others.
+void Dialer::ChoosePairs(const std::vector<rdma::Route>& routes, const wire::OpenResponse& offer) {
+  constexpr ptrdiff_t kHostByte = 15;
+  std::vector<std::pair<ptrdiff_t, Pair>> ranked;
+  for (const rdma::Route& route : routes) {
+    for (int i = 0; i < std::min(offer.nics_size(), kMaxOffers); ++i) {
+      const wire::NicOffer& nic = offer.nics(i);
+      rdma::Gid gid;
+      if (nic.infiniband() != route.infiniband || nic.gid().size() != gid.size()) continue;
+      std::copy(nic.gid().begin(), nic.gid().end(), gid.begin());
+      const ptrdiff_t shared =
+          std::mismatch(gid.begin(), gid.end(), route.gid.begin()).first - gid.begin();
+      ranked.push_back({route.infiniband ? kHostByte : std::min(shared, kHostByte),
+                        {route, static_cast<uint32_t>(i),
+                         fmt::format("from {} to the server's {} ({})", route.ToString(),
+                                     Printable(nic.name(), 64), rdma::FormatGid(gid))}});
+    }
+  }
+  std::stable_sort(ranked.begin(), ranked.end(),
+                   [](const auto& a, const auto& b) { return a.first > b.first; });
+  pairs_.clear();
+  for (auto& entry : ranked) pairs_.push_back(std::move(entry.second));
+  next_pair_ = 0;
+  pair_errors_ = pairs_.empty() ? "one end has only InfiniBand and the other only RoCE" : "";
+}
+
+void Dialer::TryNextPair() {
+  // Time is left to fall back.
+  const bool late = context_.loop->now() - started_ > options().connect_timeout / 2;
+  if (next_pair_ == pairs_.size() || (late && next_pair_ != 0))
+    return SettleForTcp(pair_errors_, true);
+  step_ = Step::kWorking;
+  lifeline_.RunChore(
+      context_.environment,
+      [route = pairs_[next_pair_++].route, rdma = context_.rdma] {
+        return rdma::Endpoint::Create(route, rdma->options());
+      },
+      [this](Result<EndpointPtr> endpoint) { Offer(std::move(endpoint)); });
+}
+
+void Dialer::Offer(Result<EndpointPtr> endpoint) {
+  if (!endpoint.ok()) return PairFailed(endpoint.status());
+  offered_ = *std::move(endpoint);
+  wire::TryRdmaRequest request;
+  request.set_server_nic(pairs_[next_pair_ - 1].server_nic);
+  Describe(*offered_, *request.mutable_client());
+  step_ = Step::kTrying;
+  call_id_ = RandomId();
+  SendCall({.is_request = true,
+            .service = kLinkService,
+            .method = kTryRdmaMethod,
+            .correlation_id = call_id_},
+           &request);
+}
+
+void Dialer::OnServerEndpoint(const CallFrame& reply) {
+  step_ = Step::kWorking;
+  wire::RdmaEndpoint peer;
+  if (reply.meta.error_code != 0 || !ParseFrameMessage(reply, peer)) {
+    return PairFailed(
+        Error(Code::kRdmaFailed, "at the server, {}", Printable(reply.meta.error_text)));
+  }
+  lifeline_.RunChore(
+      context_.environment,
+      [endpoint = std::move(offered_), peer]() mutable -> Result<EndpointPtr> {
+        GDRPC_RETURN_IF_ERROR(Connect(*endpoint, peer));
+        return std::move(endpoint);
+      },
+      [this, peer](Result<EndpointPtr> endpoint) { Probe(std::move(endpoint), peer); });
+}
+
+void Dialer::Probe(Result<EndpointPtr> endpoint, const wire::RdmaEndpoint& peer) {
+  const Status status = endpoint.ok() ? StartRdma(*std::move(endpoint), peer) : endpoint.status();
+  if (!status.ok()) return PairFailed(status);
+  step_ = Step::kProbing;
+  probe_.assign(kProbeSize, std::byte{0x5a});
+  Store64(probe_.data(), call_id_);
+  SendControl(*rdma_, ControlType::kProbe, probe_);
+  probe_timer_.Start(*context_.loop, After(context_.loop->now(), options().probe_timeout));
+}
+
+void Dialer::OnRdmaFrame(const Frame& frame) {
+  if (!IsControl(frame, ControlType::kProbe) ||
+      !std::equal(frame.body.begin(), frame.body.end(), probe_.begin(), probe_.end())) {
+    return PairFailed({Code::kRdmaFailed, "a message came back changed"});
+  }
+  SendControl(*rdma_, ControlType::kCommit);
+  Finish(TakeRdmaLink());
+}
+
+void Dialer::PairFailed(const Status& why) {
+  probe_timer_.Stop();
+  offered_.reset();
+  DropRdma();
+  Append(pair_errors_, fmt::format("{}: {}", pairs_[next_pair_ - 1].name, why.message()));
+  TryNextPair();
+}
+
+// `server_waits` says that it offered NICs, and has yet to hear of the choice.
+void Dialer::SettleForTcp(std::string_view why_not_rdma, bool server_waits) {
+  if (transport_ == TransportKind::kRdma) {
+    return Finish(Error(Code::kPathUnavailable, "RDMA was demanded, but cannot be had to {}: {}",
+                        server_.ToString(), why_not_rdma));
+  }
+  if (transport_ == TransportKind::kAuto) {
+    context_.environment.services->CountFallback(Fallback::kNoRdma, why_not_rdma);
+  }
+  if (server_waits) SendControl(*tcp_, ControlType::kCommit);
+  Finish(TakeTcpLink());
+}
+
+}  // namespace gdrpc

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <gdrpc/rdma/route.h>
+#include <gdrpc/rpc/link/address.h>
+#include <gdrpc/rpc/link/handshake.h>
+
+namespace gdrpc {
+
+namespace wire {
+class OpenResponse;
+}
+
+// The client's half of the handshake: connects, finds out whether the server is gdrpc, and tries
+// pairs of NICs until one carries a message there and back.
+class Dialer final : public Handshake, private FdWatcher {
+ public:
+  using Done = std::function<void(Result<Link>)>;
+
+  // `done` runs once, later, unless the dialer is cancelled. It must use DestroyLater.
+  Dialer(const LinkContext& context, HostPort server, TransportKind transport, Done done);
+  ~Dialer() override { StopConnecting(); }
+
+  void Cancel();
+
+ private:
+  enum class Step { kConnecting, kOpening, kWorking, kTrying, kProbing };
+  struct Pair {
+    rdma::Route route;
+    uint32_t server_nic;
+    std::string name;  // Both ends, for messages.
+  };
+  using EndpointPtr = std::unique_ptr<rdma::Endpoint>;
+
+  void ConnectNext();
+  void StopConnecting();
+  void OnFdReady(uint32_t epoll_events) override;
+  void AddressFailed(const Status& why);
+
+  void OnOpened(const CallFrame& reply);
+  void ChoosePairs(const std::vector<rdma::Route>& routes, const wire::OpenResponse& offer);
+  void TryNextPair();
+  void Offer(Result<EndpointPtr> endpoint);
+  void OnServerEndpoint(const CallFrame& reply);
+  void Probe(Result<EndpointPtr> endpoint, const wire::RdmaEndpoint& peer);
+  void PairFailed(const Status& why);
+  void SettleForTcp(std::string_view why_not_rdma, bool server_waits);
+  void Finish(Result<Link> outcome);
+
+  void OnTcpFrame(const Frame& frame) override;
+  void OnTcpFailed(const Status& why) override { AddressFailed(why); }
+  void OnRdmaFrame(const Frame& frame) override;
+  void OnRdmaFailed(const Status& why) override { PairFailed(why); }
+  void OnTimer() override;
+
+  const HostPort server_;
+  const TransportKind transport_;
+  const Done done_;
+  Step step_ = Step::kConnecting;
+
+  std::vector<SocketAddress> addresses_;
+  size_t next_address_ = 0;
+  UniqueFd connecting_;
+  std::string address_errors_;
+  TimePoint started_;
+  uint64_t call_id_ = 0;
+
+  std::vector<Pair> pairs_;
+  size_t next_pair_ = 0;
+  std::string pair_errors_;
+  EndpointPtr offered_;
+  std::vector<std::byte> probe_;
+  Timer probe_timer_;
+};
+
+}  // namespace gdrpc

@@ -1,0 +1,152 @@
+#include <algorithm>
+#include <random>
+
+#include <gdrpc/butil/error.h>
+#include <gdrpc/proto/link.pb.h>
+#include <gdrpc/rpc/link/handshake.h>
+
+namespace gdrpc {
+
+uint64_t RandomId() {
+  std::random_device source;
+  return std::uniform_int_distribution<uint64_t>(1, INT64_MAX)(source);
+}
+
+bool ParseFrameMessage(const CallFrame& frame, google::protobuf::MessageLite& message) {
+  return frame.message.size() <= kMaxMessageInFrame &&
+         message.ParseFromArray(frame.message.data(), static_cast<int>(frame.message.size()));
+}
+
+Handshake::Handshake(const LinkContext& context, std::string peer)
+    : context_(context), timer_([this] { OnTimer(); }), terms_{std::move(peer)} {}
+
+void Handshake::StartTimer(Duration delay) {
+  timer_.Start(*context_.loop, After(context_.loop->now(), delay));
+}
+
+void Handshake::Discard(std::unique_ptr<Transport> transport) {
+  if (transport == nullptr) return;
+  transport->set_listener(nullptr);
+  transport->Close();
+  DestroyLater(*context_.loop, std::move(transport));
+}
+
+void Handshake::DropRdma() { Discard(std::move(rdma_)); }
+
+void Handshake::Cancel() {
+  lifeline_.Cut();
+  timer_.Stop();
+  DropRdma();
+  Discard(std::move(tcp_));
+}
+
+Status Handshake::StartTcp(UniqueFd socket) {
+  GDRPC_ASSIGN_OR_RETURN(
+      tcp_, TcpTransport::Start(*context_.loop, std::move(socket),
+                                std::max(options().max_message_size, kMaxMessageInFrame)));
+  tcp_->set_listener(&tcp_ear_);
+  return {};
+}
+
+void Handshake::SendCall(Meta meta, const google::protobuf::MessageLite* message) {
+  IOBuf bytes(message != nullptr ? message->SerializeAsString() : std::string());
+  IOBuf none;
+  WriteCallFrame(meta, bytes, none, tcp_->outbox().InOrder());
+  tcp_->Flush();
+}
+
+void Handshake::SendControl(Transport& transport, ControlType type, Bytes body) {
+  std::copy(body.begin(), body.end(),
+            WriteControlFrame(type, body.size(), transport.outbox().InOrder()));
+  transport.Flush();
+}
+
+void Handshake::Introduce(wire::Party& self) const {
+  self.set_instance_id(context_.instance_id);
+  self.set_max_message_size(options().max_message_size);
+  self.set_max_attachment_size(options().max_attachment_size);
+  self.set_max_chunk_size(static_cast<uint32_t>(options().chunk_size));
+}
+
+Status Handshake::Meet(const wire::Party& peer) {
+  if (peer.max_chunk_size() == 0) return {Code::kUnreachable, "the peer's chunk size is 0"};
+  terms_.max_message_size = std::min(options().max_message_size, peer.max_message_size());
+  terms_.max_attachment_size = peer.max_attachment_size();
+  terms_.chunk_size = std::min<size_t>(options().chunk_size, peer.max_chunk_size());
+  return {};
+}
+
+void Handshake::Describe(const rdma::Endpoint& endpoint, wire::RdmaEndpoint& description) {
+  const rdma::EndpointInfo& info = endpoint.info();
+  description.set_gid(info.gid.data(), info.gid.size());
+  description.set_lid(info.lid);
+  description.set_mtu(info.mtu);
+  description.set_message_qp(info.message_qp);
+  description.set_message_psn(info.message_psn);
+  description.set_bulk_qp(info.bulk_qp);
+  description.set_bulk_psn(info.bulk_psn);
+  description.set_block_size(info.block_size);
+  description.set_send_depth(info.send_depth);
+  description.set_receive_depth(info.receive_depth);
+  description.set_bulk_depth(endpoint.bulk_depth());
+  description.set_max_chunk_size(static_cast<uint32_t>(std::min(endpoint.max_chunk_size(), kGiB)));
+}
+
+Status Handshake::Connect(rdma::Endpoint& endpoint, const wire::RdmaEndpoint& peer) {
+  rdma::EndpointInfo info{.lid = static_cast<uint16_t>(peer.lid()),
+                          .mtu = peer.mtu(),
+                          .message_qp = peer.message_qp(),
+                          .message_psn = peer.message_psn(),
+                          .bulk_qp = peer.bulk_qp(),
+                          .bulk_psn = peer.bulk_psn(),
+                          .block_size = peer.block_size(),
+                          .send_depth = peer.send_depth(),
+                          .receive_depth = peer.receive_depth()};
+  if (peer.gid().size() != info.gid.size() || peer.lid() > UINT16_MAX || peer.bulk_depth() == 0 ||
+      peer.max_chunk_size() == 0) {
+    return {Code::kBadRequest, "the peer's description of its RDMA endpoint is incomplete"};
+  }
+  std::copy(peer.gid().begin(), peer.gid().end(), info.gid.begin());
+  return endpoint.Connect(info);
+}
+
+Status Handshake::StartRdma(std::unique_ptr<rdma::Endpoint> endpoint,
+                            const wire::RdmaEndpoint& peer) {
+  std::shared_ptr<Registrar> registrar = context_.rdma->RegistrarOf(endpoint->route());
+  GDRPC_ASSIGN_OR_RETURN(
+      rdma_, RdmaTransport::Start(*context_.loop, context_.environment.services->chores(),
+                                  std::move(endpoint), std::move(registrar)));
+  rdma_->set_listener(&rdma_ear_);
+  peer_bulk_depth_ = peer.bulk_depth();
+  peer_max_chunk_size_ = peer.max_chunk_size();
+  return {};
+}
+
+Link Handshake::TakeLink(std::unique_ptr<Transport> transport) {
+  Cancel();
+  terms_.transport = transport->traits().kind;
+  terms_.nic = transport->traits().nic;
+  transport->set_listener(nullptr);
+  return {std::move(transport), std::make_shared<LinkTerms>(terms_)};
+}
+
+Link Handshake::TakeStockLink() {
+  terms_.stock = true;
+  terms_.max_message_size = options().max_message_size;
+  return TakeLink(std::move(tcp_));
+}
+
+Link Handshake::TakeTcpLink() {
+  terms_.depth = tcp_->traits().depth;
+  return TakeLink(std::move(tcp_));
+}
+
+Result<Link> Handshake::TakeRdmaLink() {
+  const Transport::Traits& traits = rdma_->traits();
+  terms_.depth = std::min(traits.depth, peer_bulk_depth_);
+  terms_.chunk_size = std::min({terms_.chunk_size, traits.max_chunk_size, peer_max_chunk_size_});
+  GDRPC_RETURN_IF_ERROR(rdma_->Tie(tcp_->ReleaseSocket()));
+  return TakeLink(std::move(rdma_));
+}
+
+}  // namespace gdrpc

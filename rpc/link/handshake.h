@@ -1,0 +1,122 @@
+#pragma once
+
+// What the client's and the server's halves of the link handshake share.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string_view>
+
+#include <gdrpc/butil/event_loop.h>
+#include <gdrpc/rpc/bulk/environment.h>
+#include <gdrpc/rpc/connection/connection.h>
+#include <gdrpc/rpc/transport/rdma/rdma_context.h>
+#include <gdrpc/rpc/transport/rdma/rdma_transport.h>
+#include <gdrpc/rpc/transport/tcp/tcp_transport.h>
+
+namespace google::protobuf {
+class MessageLite;
+}
+
+namespace gdrpc {
+
+namespace wire {
+class Party;
+class RdmaEndpoint;
+}  // namespace wire
+
+inline constexpr uint32_t kLinkVersion = 1;
+inline constexpr std::string_view kLinkService = "gdrpc.Link";
+inline constexpr std::string_view kOpenMethod = "Open";
+inline constexpr std::string_view kTryRdmaMethod = "TryRdma";
+
+struct LinkContext {
+  Environment environment;
+  EventLoop* loop;  // The environment's.
+  RdmaContext* rdma;
+  uint64_t instance_id;
+};
+
+// Not 0, and below 2^63.
+uint64_t RandomId();
+
+// Destroys something in a later task, when none of its own functions is running.
+template <typename T>
+void DestroyLater(Scheduler& loop, std::unique_ptr<T> object) {
+  if (object != nullptr) loop.Post([object = std::move(object)] {});
+}
+
+// The base of Dialer and Greeter: a socket, the RDMA path being tried, and the terms so far.
+class Handshake {
+ public:
+  // Closes everything, and reports nothing more.
+  void Cancel();
+
+ protected:
+  Handshake(const LinkContext& context, std::string peer);
+  virtual ~Handshake() = default;
+
+  virtual void OnTcpFrame(const Frame& frame) = 0;
+  virtual void OnTcpFailed(const Status& why) = 0;
+  virtual void OnRdmaFrame(const Frame& frame) = 0;
+  virtual void OnRdmaFailed(const Status& why) = 0;
+  virtual void OnTimer() = 0;
+
+  const RuntimeOptions& options() const { return context_.environment.options(); }
+  void StartTimer(Duration delay);
+
+  Status StartTcp(UniqueFd socket);
+  // `meta` has its names or its error, and its id. `message` may be null.
+  void SendCall(Meta meta, const google::protobuf::MessageLite* message);
+  static void SendControl(Transport& transport, ControlType type, Bytes body = {});
+
+  void Introduce(wire::Party& self) const;
+  Status Meet(const wire::Party& peer);
+
+  static void Describe(const rdma::Endpoint& endpoint, wire::RdmaEndpoint& description);
+  // Blocks.
+  static Status Connect(rdma::Endpoint& endpoint, const wire::RdmaEndpoint& peer);
+  Status StartRdma(std::unique_ptr<rdma::Endpoint> endpoint, const wire::RdmaEndpoint& peer);
+  void DropRdma();
+
+  // Each ends the handshake.
+  Link TakeStockLink();
+  Link TakeTcpLink();
+  Result<Link> TakeRdmaLink();
+
+  const LinkContext context_;
+  std::unique_ptr<TcpTransport> tcp_;
+  std::unique_ptr<RdmaTransport> rdma_;
+  Lifeline lifeline_;
+  Timer timer_;
+
+ private:
+  class Ear final : public Transport::Listener {
+   public:
+    Ear(Handshake& owner, bool rdma) : owner_(owner), rdma_(rdma) {}
+    void OnFrame(const Frame& frame) override {
+      rdma_ ? owner_.OnRdmaFrame(frame) : owner_.OnTcpFrame(frame);
+    }
+    void OnFailed(const Status& why) override {
+      rdma_ ? owner_.OnRdmaFailed(why) : owner_.OnTcpFailed(why);
+    }
+
+   private:
+    Handshake& owner_;
+    const bool rdma_;
+  };
+
+  void Discard(std::unique_ptr<Transport> transport);
+  Link TakeLink(std::unique_ptr<Transport> transport);
+
+  Ear tcp_ear_{*this, false};
+  Ear rdma_ear_{*this, true};
+  LinkTerms terms_;
+  size_t peer_bulk_depth_ = 0;
+  size_t peer_max_chunk_size_ = 0;
+};
+
+// False if the frame's message does not parse.
+bool ParseFrameMessage(const CallFrame& frame, google::protobuf::MessageLite& message);
+
+}  // namespace gdrpc

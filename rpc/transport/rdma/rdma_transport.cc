@@ -1,0 +1,130 @@
+#include <sys/epoll.h>
+
+#include <algorithm>
+
+#include <gdrpc/butil/memory_space.h>
+#include <gdrpc/butil/units.h>
+#include <gdrpc/rdma/nic.h>
+#include <gdrpc/rpc/transport/rdma/rdma_transport.h>
+
+namespace gdrpc {
+namespace {
+
+// A NIC spends about as long on a segment as on this many bytes, so smaller pieces are packed.
+constexpr size_t kSmallestDirectPiece = kKiB;
+
+}  // namespace
+
+Result<std::unique_ptr<RdmaTransport>> RdmaTransport::Start(
+    EventLoop& loop, Executor& chores, std::unique_ptr<rdma::Endpoint> endpoint,
+    std::shared_ptr<Registrar> registrar) {
+  std::unique_ptr<RdmaTransport> transport(
+      new RdmaTransport(loop, chores, std::move(endpoint), std::move(registrar)));
+  GDRPC_RETURN_IF_ERROR(transport->endpoint_->Start(loop, transport.get()));
+  return transport;
+}
+
+RdmaTransport::RdmaTransport(EventLoop& loop, Executor& chores,
+                             std::unique_ptr<rdma::Endpoint> endpoint,
+                             std::shared_ptr<Registrar> registrar)
+    : Transport({.kind = TransportKind::kRdma,
+                 .nic = endpoint->route().nic->name(),
+                 .max_attachment_in_frame = 16 * kKiB,
+                 .max_chunk_size = endpoint->max_chunk_size(),
+                 .depth = endpoint->bulk_depth(),
+                 .registrar = std::move(registrar)},
+                kMaxLinkedFrameBody),
+      loop_(loop),
+      chores_(chores),
+      endpoint_(std::move(endpoint)) {}
+
+RdmaTransport::~RdmaTransport() {
+  Untie();
+  if (drained_) chores_.Post([endpoint = std::move(endpoint_)] {});
+}
+
+Status RdmaTransport::Tie(UniqueFd socket) {
+  socket_ = std::move(socket);
+  return loop_.Watch(socket_.get(), EPOLLIN, this);
+}
+
+void RdmaTransport::Untie() {
+  if (socket_.valid()) loop_.Unwatch(socket_.get(), this);
+  socket_.reset();
+}
+
+void RdmaTransport::OnFdReady(uint32_t /*epoll_events*/) {
+  Fail({Code::kConnectionFailed, "the peer closed the connection"});
+}
+
+Reach RdmaTransport::ClassifyRegion(const Region* region) const {
+  const rdma::RegionKeys* keys =
+      region == nullptr ? nullptr : endpoint_->route().nic->FindKeys(*region);
+  if (keys == nullptr) return {Fallback::kUnregistered};
+  if (!keys->status().ok()) return {Fallback::kRegistrationFailed, keys->status().message()};
+  return {};
+}
+
+Reach RdmaTransport::Classify(const Block& block, Direction direction) const {
+  if (direction == Direction::kReceive && block.location.on_device()) {
+    if (const Status& status = endpoint_->device_receives(); !status.ok()) {
+      return {Fallback::kUnsafeReceive, status.message()};
+    }
+    if (block.space->remote_writes() == MemorySpace::RemoteWrites::kNeverCertain) {
+      return {Fallback::kUnsafeReceive, "it needs a flush of GPUDirect writes, and offers none"};
+    }
+  }
+  if (block.pages == nullptr) return ClassifyRegion(block.region);
+
+  const PageLayout& pages = *block.pages;
+  for (const PageLayout::Allocation& allocation : pages.allocations) {
+    const Reach reach = ClassifyRegion(allocation.region);
+    if (reach.fallback != Fallback::kNone) return reach;
+  }
+  const size_t segments = direction == Direction::kSend ? endpoint_->max_send_segments()
+                                                        : endpoint_->max_receive_segments();
+  if (pages.piece_size < kSmallestDirectPiece && block.capacity / pages.piece_size > segments) {
+    return {Fallback::kSmallPieces};
+  }
+  // One segment is spare for a chunk that starts inside a piece, and one for a seam between MRs.
+  const size_t pieces = segments > 2 ? segments - 2 : 1;
+  return {.max_chunk = static_cast<uint32_t>(std::min(pieces * pages.piece_size, kGiB))};
+}
+
+void RdmaTransport::Flush() {
+  if (closed_) return;
+  while (outbox_.size() != 0) {
+    IOBuf& ready = outbox_.Ready();
+    endpoint_->Write(ready);
+    if (!ready.empty()) break;
+  }
+  endpoint_->Flush();
+}
+
+void RdmaTransport::Close() {
+  if (std::exchange(closed_, true)) return;
+  outbox_ = {};
+  endpoint_->Close();
+  Untie();
+}
+
+void RdmaTransport::OnBytes(std::span<const std::byte> bytes) {
+  if (Frame header; DeliverFrames(bytes, header)) {
+    Fail({Code::kConnectionFailed, "the peer sent a chunk on the message lane"});
+  }
+}
+
+void RdmaTransport::OnChunksSent(size_t count) {
+  if (listener_ != nullptr) listener_->OnChunksSent(count);
+}
+
+void RdmaTransport::OnChunkReceived(uint32_t tag, size_t length) {
+  if (listener_ != nullptr) listener_->OnChunkReceived(tag, length);
+}
+
+void RdmaTransport::OnDrained() {
+  drained_ = true;
+  if (listener_ != nullptr) listener_->OnDrained();
+}
+
+}  // namespace gdrpc

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include <gdrpc/butil/event_loop.h>
+#include <gdrpc/butil/ring.h>
+#include <gdrpc/butil/unique_fd.h>
+#include <gdrpc/rpc/transport/transport.h>
+
+namespace gdrpc {
+
+// Both lanes on one socket. Frames and chunks take turns, and a chunk's bytes go straight from the
+// source to the socket and from the socket to the destination.
+class TcpTransport final : public Transport, private FdWatcher {
+ public:
+  // `socket` is connected and non-blocking.
+  static Result<std::unique_ptr<TcpTransport>> Start(EventLoop& loop, UniqueFd socket,
+                                                     size_t max_frame_body);
+  ~TcpTransport() override;
+
+  int socket() const { return socket_.get(); }
+  // Closes the transport but not the socket.
+  UniqueFd ReleaseSocket();
+
+  Reach Classify(const Block& block, Direction direction) const override;
+  bool PostSend(const IOBuf& chunk, uint32_t tag) override;
+  bool PostReceive(const IOBuf& chunk) override;
+  bool WithdrawSend(size_t index, uint32_t aborted_tag) override;
+  bool WithdrawReceive(size_t index) override;
+  void Flush() override;
+  void Close() override { ReleaseSocket(); }
+
+ private:
+  struct Send {
+    std::array<std::byte, kFrameHeaderSize> header;
+    size_t header_left;
+    IOBuf bytes;  // Those not yet written.
+  };
+  struct Receive {
+    size_t size;
+    IOBuf room;  // What is not yet filled. Empty once withdrawn.
+  };
+
+  TcpTransport(EventLoop& loop, UniqueFd socket, size_t max_frame_body);
+
+  void OnFdReady(uint32_t epoll_events) override;
+
+  void Read();
+  void Consume(Bytes input);
+  void BeginChunk(const Frame& header);
+  void AdvanceChunk(size_t size);
+
+  bool WriteFrames();
+  bool WriteChunks();
+  void WatchWritable(bool watch);
+  void FailLater(Status status);
+
+  EventLoop& loop_;
+  UniqueFd socket_;
+
+  Ring<Receive> receives_;
+  Frame chunk_{};          // The header of the chunk being read,
+  size_t chunk_left_ = 0;  // and how much of it is still to come.
+
+  Ring<Send> sends_;
+  size_t frame_turn_ = 0;    // Bytes of the outbox to write before a chunk may go.
+  bool chunk_turn_ = false;  // The first chunk goes before any frame.
+  bool watching_writable_ = false;
+
+  Status write_error_;
+  Deferred report_write_error_;
+  Deferred report_drained_;
+};
+
+}  // namespace gdrpc
