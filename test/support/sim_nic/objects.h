@@ -2,6 +2,7 @@
 
 // What stands behind each verbs handle. The world's lock guards all of it.
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <deque>
@@ -29,7 +30,9 @@ struct GidEntry {
   GidType type = GidType::kRoceV2;
   uint32_t ifindex = 0;
 
-  bool hole() const { return bytes == GidBytes(); }
+  bool hole() const {
+    return std::all_of(bytes.begin(), bytes.end(), [](uint8_t byte) { return byte == 0; });
+  }
   bool operator==(const GidEntry&) const = default;
 };
 
