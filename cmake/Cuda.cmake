@@ -1,0 +1,42 @@
+# Finds the CUDA toolkit. Only its headers and compiler are used: nothing links against it.
+
+find_program(GDRPC_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+             PATH_SUFFIXES bin)
+if(GDRPC_NVCC)
+  set(nvcc_found ON)
+else()
+  set(nvcc_found OFF)
+endif()
+option(GDRPC_CUDA "Build the CUDA backend" ${nvcc_found})
+if(NOT GDRPC_CUDA)
+  return()
+endif()
+if(NOT GDRPC_NVCC)
+  message(FATAL_ERROR "GDRPC_CUDA is on, but nvcc was not found; set GDRPC_NVCC to its path")
+endif()
+
+file(REAL_PATH ${GDRPC_NVCC} nvcc_path)
+cmake_path(GET nvcc_path PARENT_PATH nvcc_folder)
+find_path(GDRPC_CUDA_INCLUDE_DIR cudaTypedefs.h HINTS ${nvcc_folder}/../include REQUIRED)
+
+# gdrpc_cuda_fatbin(OUTPUT SOURCE DEPENDS...) compiles kernels to machine code for the data-centre
+# GPUs that the toolkit knows, and to PTX for its oldest, which the driver compiles for any other.
+function(gdrpc_cuda_fatbin output source)
+  execute_process(COMMAND ${GDRPC_NVCC} --list-gpu-arch OUTPUT_VARIABLE listed
+                  COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCHALL "[0-9]+" known "${listed}")
+  list(SORT known COMPARE NATURAL)
+  list(GET known 0 oldest)
+  set(targets -gencode=arch=compute_${oldest},code=compute_${oldest})
+  foreach(arch 80 90 100)
+    if(arch IN_LIST known)
+      list(APPEND targets -gencode=arch=compute_${arch},code=sm_${arch})
+    endif()
+  endforeach()
+  add_custom_command(
+    OUTPUT ${output}
+    COMMAND ${GDRPC_NVCC} --fatbin -std=c++17 -Wno-deprecated-gpu-targets ${targets}
+            -I ${GDRPC_INCLUDE_DIR} -o ${output} ${CMAKE_CURRENT_SOURCE_DIR}/${source}
+    DEPENDS ${source} ${ARGN}
+    COMMENT "Compiling the CUDA kernels in ${source}")
+endfunction()

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include <gdrpc/gpu/cuda_driver.h>
+#include <gdrpc/gpu/device_backend.h>
+#include <gdrpc/gpu/host_memory.h>
+
+namespace gdrpc {
+
+// One CUDA device, used through its primary context, which the runtime API shares. Internal. Its
+// memory is in cuda_memory.cc and its streams in cuda_stream.cc.
+class CudaDevice final : public DeviceBackend {
+ public:
+  // CUDA is initialised, and the ordinal exists.
+  static Result<std::shared_ptr<DeviceBackend>> Open(std::shared_ptr<const CudaDriver> driver,
+                                                     int ordinal);
+  CudaDevice(std::shared_ptr<const CudaDriver> driver, int ordinal);
+  ~CudaDevice() override;
+
+  const CudaDriver& driver() const { return *driver_; }
+  [[nodiscard]] CudaScope Enter() const { return {*driver_, context_}; }
+
+  // One range of `count` VMM mappings, each `size` rounded up to the granularity.
+  Result<std::unique_ptr<RegionMemory>> AllocateMappings(size_t count, size_t size);
+  size_t granularity() const { return granularity_; }  // 0 if the device has no shareable VMM.
+
+  std::string_view name() const override { return name_; }
+  std::string_view model() const override { return model_; }
+  int ordinal() const override { return ordinal_; }
+  size_t total_memory() const override { return total_memory_; }
+  Result<size_t> FreeMemory() override;
+  Result<DeviceMemory> Allocate(size_t size) override;
+
+  Result<std::unique_ptr<StreamBackend>> NewStream(Priority priority) override;
+  Result<std::unique_ptr<StreamMark>> Mark(StreamHandle stream) override;
+  Result<std::unique_ptr<RegionMemory>> AllocateRegion(size_t size) override;
+  Result<std::unique_ptr<RegionMemory>> AllocatePinned(size_t size) override;
+  Reach ReachOf(const DeviceBackend& other) const override;
+  bool ReachesPinned(const void* address) override;
+  Status CheckRange(std::span<std::byte> range) override;
+  MemorySpace::RemoteWrites remote_writes() const override;
+  Status FlushRemoteWrites() override;
+  Result<UniqueFd> ExportDmaBuf(std::span<std::byte> range) override;
+  Result<std::vector<std::span<std::byte>>> SplitAtMappings(std::span<std::byte> range) override;
+  Result<std::byte*> PinnableAddress(std::byte* address) override { return address; }
+
+ private:
+  class Queue;
+  class Event;
+
+  Status Start();
+  int Attribute(CUdevice_attribute attribute) const;
+  std::shared_ptr<CudaDevice> Self() {
+    return std::static_pointer_cast<CudaDevice>(shared_from_this());
+  }
+  bool IsVmm(std::byte* address) const;
+
+  const std::shared_ptr<const CudaDriver> driver_;
+  const int ordinal_;
+  const std::string name_;
+
+  // Set by Start.
+  CUdevice device_ = 0;
+  CUcontext context_ = nullptr;
+  CUmodule module_ = nullptr;
+  CUfunction copy_kernel_ = nullptr;
+  CUfunction delay_kernel_ = nullptr;
+  std::string model_;
+  size_t total_memory_ = 0;
+  CUmemAllocationProp vmm_{};
+  size_t granularity_ = 0;
+  bool exports_dma_buf_ = false;
+  bool can_flush_ = false;
+  bool writes_ordered_ = false;
+
+  MemfdSource pinned_{"gdrpc-pinned"};
+  std::mutex events_mutex_;
+  std::vector<CUevent> spare_events_;
+};
+
+}  // namespace gdrpc
