@@ -1,0 +1,205 @@
+#include <atomic>
+#include <cstring>
+#include <thread>
+
+#include <gdrpc/gpu/work_queue.h>
+#include <gdrpc/test/support/fake_cuda/driver.h>
+#include <gdrpc/test/support/fake_cuda/host_kernel.h>
+
+struct CUstream_st {
+  CUcontext context = nullptr;
+  std::atomic<bool> capturing{false};
+  gdrpc::WorkQueue queue;
+};
+struct CUevent_st {
+  CUcontext context;
+  gdrpc::WorkQueue::Progress reached;
+};
+struct CUfunc_st {
+  CUcontext context;
+  bool copies;
+};
+struct CUmod_st {
+  CUfunc_st copy;
+  CUfunc_st delay;
+};
+
+namespace gdrpc::fake_cuda {
+namespace {
+
+// The stream, which must belong to the current context.
+CUstream_st& Own(CUstream stream) {
+  static auto* defaults = new CUstream_st[kDevices];
+  if (stream == nullptr) return defaults[Current()->ordinal];
+  REQUIRE(stream->context == Current());
+  return *stream;
+}
+
+CUresult Queue(CUstream stream, std::function<void()> work) {
+  REQUIRE(!Own(stream).capturing);
+  const Status status = Own(stream).queue.Push([work = std::move(work)] {
+    work();
+    return Status();
+  });
+  return status.ok() ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+// Looks again when the work runs, to catch memory that was freed meanwhile.
+void* MustResolve(CUdeviceptr address, size_t size, int ordinal, bool pageable = false) {
+  if (pageable && !IsKnown(address)) return FromCuda(address);
+  void* bytes = Resolve(address, size, ordinal);
+  REQUIRE(bytes != nullptr);
+  return bytes;
+}
+
+CUresult CopyPeer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context,
+                  size_t size, CUstream stream) {
+  return Queue(stream, [=] {
+    std::memcpy(MustResolve(to, size, to_context->ordinal, true),
+                MustResolve(from, size, from_context->ordinal, true), size);
+  });
+}
+
+CUresult Copy(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+  return CopyPeer(to, Current(), from, Current(), size, stream);
+}
+
+CUresult Fill(CUdeviceptr to, unsigned char value, size_t size, CUstream stream) {
+  return Queue(stream, [=, ordinal = Current()->ordinal] {
+    std::memset(MustResolve(to, size, ordinal), value, size);
+  });
+}
+
+void RunCopy(CUdeviceptr table, uint32_t count, CopyGrid grid, int ordinal) {
+  const auto* first =
+      static_cast<CopyPiece*>(MustResolve(table, count * sizeof(CopyPiece), ordinal));
+  std::vector<CopyPiece> pieces(first, first + count);
+  size_t bytes = 0;
+  for (CopyPiece& piece : pieces) {
+    REQUIRE(piece.size <= kMaxPieceSize);
+    piece.to = ToCuda(MustResolve(piece.to, piece.size, ordinal));
+    piece.from = ToCuda(MustResolve(piece.from, piece.size, ordinal));
+    bytes += piece.size;
+  }
+  const test::CheckedMemory memory = test::RunCopyKernel(pieces.data(), count, grid);
+  REQUIRE(memory.faults == 0 && memory.bytes_stored == bytes);
+}
+
+CUresult Launch(CUfunction kernel, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                unsigned threads, unsigned block_y, unsigned block_z, unsigned shared,
+                CUstream stream, void** arguments, void** extra) {
+  REQUIRE(kernel->context == Current() && blocks != 0 && shared == 0 && extra == nullptr);
+  REQUIRE(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1);
+  const uint64_t first = *static_cast<uint64_t*>(arguments[0]);
+  if (!kernel->copies) {
+    return Queue(stream, [=] { std::this_thread::sleep_for(std::chrono::nanoseconds(first)); });
+  }
+  REQUIRE(threads == kCopyBlockThreads);
+  const uint32_t count = *static_cast<uint32_t*>(arguments[1]);
+  const CopyGrid grid{blocks, *static_cast<uint32_t*>(arguments[2])};
+  return Queue(stream, [=, ordinal = Current()->ordinal] { RunCopy(first, count, grid, ordinal); });
+}
+
+CUresult LoadModule(CUmodule* module, const void* image) {
+  constexpr uint32_t kFatbinMagic = 0xba55ed50;
+  REQUIRE(ToCuda(image) % 8 == 0 && std::memcmp(image, &kFatbinMagic, 4) == 0);
+  *module = new CUmod_st{{Current(), true}, {Current(), false}};
+  return CUDA_SUCCESS;
+}
+
+CUresult GetFunction(CUfunction* function, CUmodule module, const char* name) {
+  const bool copies = std::strcmp(name, "gdrpc_copy_pieces") == 0;
+  REQUIRE(copies || std::strcmp(name, "gdrpc_delay") == 0);
+  *function = copies ? &module->copy : &module->delay;
+  return CUDA_SUCCESS;
+}
+
+template <typename T>
+CUresult Destroy(T* object) {
+  REQUIRE(object != nullptr && Current() != nullptr);
+  delete object;
+  return CUDA_SUCCESS;
+}
+
+CUresult GetPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return CUDA_SUCCESS;
+}
+
+CUresult CreateStream(CUstream* stream, unsigned flags, int priority) {
+  REQUIRE(flags == CU_STREAM_NON_BLOCKING && (priority == 0 || priority == -5));
+  *stream = new CUstream_st{Current()};
+  return CUDA_SUCCESS;
+}
+
+CUresult Ready(bool ready) { return ready ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; }
+
+CUresult Synchronize(CUstream stream) {
+  Own(stream).queue.Wait();
+  return CUDA_SUCCESS;
+}
+
+CUresult GetContext(CUstream stream, CUcontext* context) {
+  *context = stream != nullptr ? stream->context : CurrentOrNull();
+  return *context != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult GetId(CUstream stream, unsigned long long* id) {
+  *id = Own(stream).queue.id();
+  return CUDA_SUCCESS;
+}
+
+CUresult IsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  *status = Own(stream).capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+CUresult SetCapturing(CUstream stream, bool capturing) {
+  stream->capturing = capturing;
+  return CUDA_SUCCESS;
+}
+
+CUresult CreateEvent(CUevent* event, unsigned flags) {
+  REQUIRE(flags == CU_EVENT_DISABLE_TIMING);
+  *event = new CUevent_st{Current()};
+  return CUDA_SUCCESS;
+}
+
+CUresult Record(CUevent event, CUstream stream) {
+  REQUIRE(event->context == Current() && !Own(stream).capturing);
+  event->reached = Own(stream).queue.Mark();
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+FunctionTable StreamFunctions() {
+  return {
+      FAKE(MemcpyAsync, 4000, Copy),
+      FAKE(MemcpyPeerAsync, 4000, CopyPeer),
+      FAKE(MemsetD8Async, 3020, Fill),
+      FAKE(LaunchKernel, 4000, Launch),
+      FAKE(ModuleLoadData, 2000, LoadModule),
+      FAKE(ModuleGetFunction, 2000, GetFunction),
+      FAKE(ModuleUnload, 2000, Destroy<CUmod_st>),
+      FAKE(CtxGetStreamPriorityRange, 5050, GetPriorityRange),
+      FAKE(StreamCreateWithPriority, 5050, CreateStream),
+      FAKE(StreamDestroy, 4000, Destroy<CUstream_st>),
+      FAKE(StreamQuery, 2000, [](CUstream stream) { return Ready(Own(stream).queue.idle()); }),
+      FAKE(StreamSynchronize, 2000, Synchronize),
+      FAKE(StreamGetCtx, 9020, GetContext),
+      FAKE(StreamGetId, 12000, GetId),
+      FAKE(StreamIsCapturing, 10000, IsCapturing),
+      FAKE(StreamBeginCapture, 10010,
+           [](CUstream stream, CUstreamCaptureMode) { return SetCapturing(stream, true); }),
+      FAKE(StreamEndCapture, 10000,
+           [](CUstream stream, CUgraph*) { return SetCapturing(stream, false); }),
+      FAKE(EventCreate, 2000, CreateEvent),
+      FAKE(EventDestroy, 4000, Destroy<CUevent_st>),
+      FAKE(EventRecord, 2000, Record),
+      FAKE(EventQuery, 2000, [](CUevent event) { return Ready(event->reached()); }),
+  };
+}
+
+}  // namespace gdrpc::fake_cuda
