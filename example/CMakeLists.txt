@@ -1,0 +1,17 @@
+find_package(nlohmann_json REQUIRED)
+
+# What the programs share: flags, a runtime set up from them, and checkable bytes.
+gdrpc_library(gdrpc_example_support
+  SOURCES command_line.cc node.cc random_bytes.cc
+  PUBLIC gdrpc::gdrpc fmt::fmt gflags
+  PRIVATE PkgConfig::glog)
+
+gdrpc_proto_library(gdrpc_echo_proto echo.proto)
+
+add_executable(echo_server echo_server.cc)
+add_executable(echo_client echo_client.cc)
+add_executable(throughput throughput.cc echo_load.cc)
+foreach(program echo_server echo_client throughput)
+  target_link_libraries(${program} PRIVATE gdrpc_example_support gdrpc_echo_proto)
+endforeach()
+target_link_libraries(throughput PRIVATE nlohmann_json::nlohmann_json)

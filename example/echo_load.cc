@@ -1,0 +1,171 @@
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <vector>
+
+#include <fmt/core.h>
+
+#include <gdrpc/example/echo.h>
+#include <gdrpc/example/echo_load.h>
+#include <gdrpc/example/latency_histogram.h>
+#include <gdrpc/example/random_bytes.h>
+
+namespace gdrpc {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// One call after another, all from the same buffer, which is ours again whenever a call has ended.
+struct Slot {
+  IOBuf source;
+  uint64_t stamp = 0;
+  Clock::time_point started;
+  example::EchoResponse response;
+  Controller call;
+};
+
+// Runs the slots until `end`, each at least once.
+class Round {
+ public:
+  Round(const Channel& channel, std::vector<Slot>& slots, Clock::time_point end)
+      : channel_(channel),
+        slots_(slots),
+        end_(end),
+        size_(slots.front().source.size()),
+        stamp_size_(slots.front().source.has_device_memory() ? 0
+                                                             : std::min(size_, sizeof(uint64_t))),
+        running_(slots.size()) {
+    request_.set_message("");
+  }
+
+  LoadResult Run() {
+    const Clock::time_point start = Clock::now();
+    if (slots_.size() == 1) {
+      CallAndWait(slots_.front());
+    } else {
+      for (Slot& slot : slots_) {
+        slot.started = Clock::now();
+        Call(slot);
+      }
+      std::unique_lock lock(mutex_);
+      all_stopped_.wait(lock, [this] { return running_ == 0; });
+    }
+    return {.elapsed = Clock::now() - start,
+            .calls = latencies_.count(),
+            .p50 = latencies_.Quantile(0.5),
+            .p99 = latencies_.Quantile(0.99),
+            .errors = errors_,
+            .first_error = first_error_};
+  }
+
+ private:
+  void CallAndWait(Slot& slot) {
+    slot.started = Clock::now();
+    while (Prepare(slot) &&
+           Finish(slot, channel_.Call(example::kEchoMethod, slot.call, request_, &slot.response))) {
+    }
+  }
+
+  void Call(Slot& slot) {
+    if (!Prepare(slot)) return Stop();
+    // Two pointers fit inside a std::function, so this does not allocate.
+    channel_.Call(
+        example::kEchoMethod, slot.call, request_, &slot.response,
+        [this, &slot](const Status& status) { Finish(slot, status) ? Call(slot) : Stop(); });
+  }
+
+  void Stop() {
+    const std::lock_guard lock(mutex_);
+    if (--running_ == 0) all_stopped_.notify_one();
+  }
+
+  bool Prepare(Slot& slot) {
+    // No two slots share a stamp, and an odd step changes even a one-byte stamp.
+    slot.stamp += slots_.size() | 1;
+    slot.call.request_attachment() = slot.source;
+    return Tally(Stamp(slot));
+  }
+
+  // Says whether the slot goes on.
+  bool Finish(Slot& slot, const Status& status) {
+    if (!Tally(status) || !Tally(Check(slot))) return false;
+    slot.call.response_attachment().clear();
+    const Clock::time_point now = Clock::now();
+    latencies_.Record(now - slot.started);
+    slot.started = now;
+    return now < end_ && errors_.load(std::memory_order_relaxed) == 0;
+  }
+
+  bool has_tail_stamp() const { return size_ >= 2 * stamp_size_; }
+
+  Status Stamp(Slot& slot) const {
+    if (stamp_size_ == 0) return {};
+    GDRPC_RETURN_IF_ERROR(slot.source.copy_from(&slot.stamp, stamp_size_));
+    if (!has_tail_stamp()) return {};
+    return slot.source.copy_from(&slot.stamp, stamp_size_, size_ - stamp_size_);
+  }
+
+  Status Check(Slot& slot) const {
+    const IOBuf& reply = slot.call.response_attachment();
+    if (reply.size() != size_) {
+      return {Code::kBadResponse, fmt::format("a reply has {} bytes, not {}", reply.size(), size_)};
+    }
+    if (stamp_size_ == 0) return {};
+    uint64_t head = slot.stamp;
+    uint64_t tail = slot.stamp;
+    GDRPC_RETURN_IF_ERROR(reply.copy_to(&head, stamp_size_));
+    if (has_tail_stamp()) {
+      GDRPC_RETURN_IF_ERROR(reply.copy_to(&tail, stamp_size_, size_ - stamp_size_));
+    }
+    if (head == slot.stamp && tail == slot.stamp) return {};
+    return {Code::kBadResponse, fmt::format("a reply has the stamps {:#x} and {:#x}, not {:#x}",
+                                            head, tail, slot.stamp)};
+  }
+
+  bool Tally(const Status& status) {
+    if (!status.ok() && errors_++ == 0) first_error_ = status;
+    return status.ok();
+  }
+
+  const Channel& channel_;
+  std::vector<Slot>& slots_;
+  const Clock::time_point end_;
+  const size_t size_;
+  const size_t stamp_size_;
+  example::EchoRequest request_;
+
+  LatencyHistogram latencies_;
+  std::atomic<uint64_t> errors_ = 0;
+  Status
+      first_error_;  // Written by whoever counts the first error, and read once all have stopped.
+
+  std::mutex mutex_;
+  std::condition_variable all_stopped_;
+  size_t running_;
+};
+
+}  // namespace
+
+Result<LoadResult> RunEchoLoad(const Node& node, const Channel& channel, size_t size, int depth,
+                               std::chrono::nanoseconds duration) {
+  std::vector<Slot> slots(depth);
+  for (size_t i = 0; i < slots.size(); ++i) {
+    slots[i].stamp = i;
+    GDRPC_ASSIGN_OR_RETURN(slots[i].source, node.Allocate(size));
+    // Unwritten pages are all one cached page of zeros, which would flatter the figures.
+    GDRPC_RETURN_IF_ERROR(FillRandom(i, &slots[i].source));
+  }
+
+  LoadResult result;
+  PathSummary paths;
+  for (const auto length : {std::chrono::nanoseconds(0), duration}) {
+    result = Round(channel, slots, Clock::now() + length).Run();
+    for (const Slot& slot : slots) paths.Add(slot.call);
+    if (result.errors != 0) break;
+  }
+  result.path = paths.path();
+  return result;
+}
+
+}  // namespace gdrpc
