@@ -1,0 +1,10 @@
+find_package(nlohmann_json REQUIRED)
+
+add_executable(gpu_bench gpu_bench.cc)
+target_link_libraries(gpu_bench PRIVATE gdrpc_gpu gflags nlohmann_json::nlohmann_json)
+if(GDRPC_CUDA)
+  target_sources(gpu_bench PRIVATE stream_ordered_cuda.cc)
+  target_include_directories(gpu_bench SYSTEM PRIVATE ${GDRPC_CUDA_INCLUDE_DIR})
+else()
+  target_sources(gpu_bench PRIVATE stream_ordered_absent.cc)
+endif()
