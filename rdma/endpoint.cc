@@ -21,6 +21,7 @@ namespace gdrpc::rdma {
 namespace {
 
 constexpr size_t kCompletionsPerPoll = 32;
+constexpr Duration kWaitForCause = std::chrono::milliseconds(1);
 // A drain is checked this often, and given up after the limit. Soft-RoCE has taken 56 ms.
 constexpr Duration kDrainInterval = std::chrono::milliseconds(20);
 constexpr Duration kDrainLimit = std::chrono::milliseconds(500);
@@ -126,6 +127,9 @@ class VerbsEndpoint final : public Endpoint, private Poller, private FdWatcher {
   void DestroyQueuePairs();
   void LeaveLoop();
 
+  void SetFailure(Code code, std::string_view what) {
+    failure_ = Error(code, "{} failed: {}", PathName(), what);
+  }
   bool running() const { return state_ == State::kRunning; }
   std::string PathName() const {
     return fmt::format("RDMA from {} to {}", route_.ToString(), FormatGid(peer_.gid));
@@ -144,6 +148,7 @@ class VerbsEndpoint final : public Endpoint, private Poller, private FdWatcher {
   Listener* listener_ = nullptr;
   bool* destroyed_ = nullptr;  // Tells Poll that a callback has destroyed the endpoint.
   Status failure_;
+  bool awaits_cause_ = false;
   std::optional<TimePoint> drain_deadline_;  // Set while there are queue pairs to wait for.
   // Makes the calls that end a connection, so that none comes from inside another method.
   Timer timer_{[this] { OnTimer(); }};
@@ -302,7 +307,7 @@ void VerbsEndpoint::OnFdReady(uint32_t /*epoll_events*/) {
 void VerbsEndpoint::Fail(Code code, std::string_view what) {
   if (!running()) return;
   state_ = State::kFailed;
-  failure_ = Error(code, "{} failed: {}", PathName(), what);
+  SetFailure(code, what);
   route_.nic->DrainEvents();
   timer_.Start(*loop_, loop_->now());
 }
@@ -311,12 +316,19 @@ void VerbsEndpoint::FailCall(std::string_view action, int error) {
   Fail(Code::kRdmaFailed, fmt::format("cannot {}: {}", action, ErrnoText(error)));
 }
 
+// A request that fails flushes all others, and their completions can come first. So a flush is
+// reported only after a short wait for its cause.
 void VerbsEndpoint::FailCompletion(const ibv_wc& completion) {
-  if (!running()) return;
-  Fail(Code::kRdmaFailed,
-       fmt::format("{} ended in \"{}\" (vendor code {:#x}){}", WorkName(WorkOf(completion)),
-                   route_.nic->verbs().wc_status_str(completion.status), completion.vendor_err,
-                   LikelyCause(completion.status)));
+  const bool flushed = completion.status == IBV_WC_WR_FLUSH_ERR;
+  if (!running() && (flushed || !awaits_cause_)) return;
+  const std::string what =
+      fmt::format("{} ended in \"{}\" (vendor code {:#x}){}", WorkName(WorkOf(completion)),
+                  route_.nic->verbs().wc_status_str(completion.status), completion.vendor_err,
+                  LikelyCause(completion.status));
+  awaits_cause_ = flushed;
+  if (!running()) return SetFailure(Code::kRdmaFailed, what);
+  Fail(Code::kRdmaFailed, what);
+  if (flushed) timer_.Start(*loop_, loop_->now() + kWaitForCause);
 }
 
 void VerbsEndpoint::FailMessage(const ibv_wc& completion) {
@@ -343,7 +355,10 @@ void VerbsEndpoint::Close() {
 }
 
 void VerbsEndpoint::OnTimer() {
-  state_ == State::kFailed ? listener_->OnFailed(failure_) : CheckDrain();
+  if (state_ != State::kFailed) return CheckDrain();
+  while (awaits_cause_ && Poll()) {
+  }
+  listener_->OnFailed(failure_);
 }
 
 void VerbsEndpoint::CheckDrain() {

@@ -128,8 +128,8 @@ Status RegionKeys::RegisterPeerMemory(const Region& region) {
       });
       if (error == 0) continue;
       // Where the addresses differ, what the kernel pins is the host memory behind an emulation.
-      return {Code::kNotRegistered,
-              pinnable == piece.data() ? ExplainPeerMemory(error) : ExplainPinning(error)};
+      const bool host_limit = pinnable != piece.data() && error != EFAULT;
+      return {Code::kNotRegistered, host_limit ? ExplainPinning(error) : ExplainPeerMemory(error)};
     }
   }
   return {};
