@@ -38,10 +38,10 @@ stop_server() {
 # with_echo_server BIN TRANSPORT MEMORY CLIENT [FLAG...] runs BIN/CLIENT against its own
 # BIN/echo_server, with that transport and memory at both ends. It fails if either does.
 with_echo_server() {
-  local bin=$1 both=("--transport=$2" "--memory=$3") status=1
-  if start_server "$bin/echo_server" "${both[@]}"; then
+  local folder=$1 both=("--transport=$2" "--memory=$3") status=1
+  if start_server "$folder/echo_server" "${both[@]}"; then
     status=0
-    "$bin/$4" --server="$address" "${both[@]}" "${@:5}" || status=$?
+    "$folder/$4" --server="$address" "${both[@]}" "${@:5}" || status=$?
     stop_server TERM || status=$?
   fi
   ((status == 0)) || cat "$scratch/server.err" >&2
