@@ -15,3 +15,6 @@ foreach(program echo_server echo_client throughput)
   target_link_libraries(${program} PRIVATE gdrpc_example_support gdrpc_echo_proto)
 endforeach()
 target_link_libraries(throughput PRIVATE nlohmann_json::nlohmann_json)
+
+add_subdirectory(kv_transfer)
+add_subdirectory(weight_sync)

@@ -1,0 +1,92 @@
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <string>
+#include <thread>
+
+#include <fmt/core.h>
+
+#include <gdrpc/example/own_memory.h>
+
+namespace gdrpc {
+namespace {
+
+// Points at the new memory, and frees it when dropped.
+Result<std::shared_ptr<void>> AllocateOne(const Node& node, size_t size) {
+  if (node.location.on_device()) {
+    GDRPC_ASSIGN_OR_RETURN(Device * device, node.runtime->OpenDevice(node.location.device));
+    GDRPC_ASSIGN_OR_RETURN(DeviceMemory memory, device->Allocate(size));
+    const auto owner = std::make_shared<DeviceMemory>(std::move(memory));
+    return std::shared_ptr<void>(owner, owner->data());
+  }
+  void* data = nullptr;
+  if (posix_memalign(&data, IOBuf::kAlignment, size) != 0) {
+    return Status(Code::kOutOfMemory, "cannot allocate " + FormatSize(size) + " of host memory");
+  }
+  return std::shared_ptr<void>(data, std::free);
+}
+
+size_t AvailableHostMemory() {
+  size_t available = SIZE_MAX;
+  std::ifstream meminfo("/proc/meminfo");
+  for (std::string word; meminfo >> word;) {
+    if (size_t kib = 0; word == "MemAvailable:" && meminfo >> kib) available = kib * kKiB;
+  }
+  // A container's limit. Where there is none, the file is absent or says "max".
+  std::ifstream cgroup("/sys/fs/cgroup/memory.max");
+  if (size_t limit = 0; cgroup >> limit) available = std::min(available, limit);
+  return available;
+}
+
+}  // namespace
+
+Result<OwnMemory> OwnMemory::Allocate(const Node& node, const std::vector<size_t>& sizes) {
+  OwnMemory memory;
+  for (const size_t size : sizes) {
+    GDRPC_ASSIGN_OR_RETURN(std::shared_ptr<void> owner, AllocateOne(node, size));
+    memory.ranges_.push_back({owner.get(), size});
+    memory.owners_.push_back(std::move(owner));
+  }
+  return memory;
+}
+
+Status CheckHostHasRoom(const Node& node, size_t own, size_t heap) {
+  const size_t needed = heap + (node.memory_name.starts_with("cuda") ? 0 : own);
+  const size_t available = AvailableHostMemory();
+  if (needed <= available) return {};
+  return {Code::kOutOfMemory,
+          fmt::format("the job needs {} of host memory, but {} is available; make it smaller",
+                      FormatSize(needed), FormatSize(available))};
+}
+
+Result<ComputeStream> ComputeStream::Create(const Node& node) {
+  ComputeStream compute;
+  if (node.location.on_device()) {
+    GDRPC_ASSIGN_OR_RETURN(Device * device, node.runtime->OpenDevice(node.location.device));
+    GDRPC_ASSIGN_OR_RETURN(compute.stream_, device->CreateStream());
+  }
+  return compute;
+}
+
+Status ComputeStream::Copy(void* destination, const void* source, size_t size) {
+  if (stream_) return stream_->Copy(destination, source, size);
+  std::memcpy(destination, source, size);
+  return {};
+}
+
+Status ComputeStream::Fill(void* destination, uint8_t value, size_t size) {
+  if (stream_) return stream_->Fill(destination, value, size);
+  std::memset(destination, value, size);
+  return {};
+}
+
+Status ComputeStream::Delay(std::chrono::nanoseconds duration) {
+  if (stream_) return stream_->Delay(duration);
+  std::this_thread::sleep_for(duration);
+  return {};
+}
+
+Status ComputeStream::Synchronize() { return stream_ ? stream_->Synchronize() : Status(); }
+
+}  // namespace gdrpc

@@ -1,0 +1,80 @@
+#include <xxhash.h>
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include <gdrpc/example/weight_sync/model.h>
+
+namespace gdrpc::weights {
+
+std::vector<Tensor> LlamaTensors(size_t scale) {
+  constexpr size_t kLayers = 32;
+  constexpr size_t kVocabulary = 128256;
+  constexpr size_t kHidden = 4096;
+  constexpr size_t kKeyValue = 1024;
+  constexpr size_t kIntermediate = 14336;
+  constexpr size_t kElementSize = 2;
+
+  std::vector<Tensor> tensors;
+  const auto add = [&](const std::string& module, size_t elements) {
+    tensors.push_back({module + ".weight", (elements + scale - 1) / scale * kElementSize});
+  };
+  add("model.embed_tokens", kVocabulary * kHidden);
+  for (size_t index = 0; index < kLayers; ++index) {
+    const std::string layer = fmt::format("model.layers.{}.", index);
+    add(layer + "input_layernorm", kHidden);
+    add(layer + "self_attn.q_proj", kHidden * kHidden);
+    add(layer + "self_attn.k_proj", kKeyValue * kHidden);
+    add(layer + "self_attn.v_proj", kKeyValue * kHidden);
+    add(layer + "self_attn.o_proj", kHidden * kHidden);
+    add(layer + "post_attention_layernorm", kHidden);
+    add(layer + "mlp.gate_proj", kIntermediate * kHidden);
+    add(layer + "mlp.up_proj", kIntermediate * kHidden);
+    add(layer + "mlp.down_proj", kHidden * kIntermediate);
+  }
+  add("model.norm", kHidden);
+  add("lm_head", kVocabulary * kHidden);
+  std::stable_sort(tensors.begin(), tensors.end(),
+                   [](const Tensor& a, const Tensor& b) { return a.size > b.size; });
+  return tensors;
+}
+
+size_t TotalSize(const std::vector<Tensor>& tensors) {
+  size_t total = 0;
+  for (const Tensor& tensor : tensors) total += tensor.size;
+  return total;
+}
+
+Result<Model> Model::Allocate(const Node& node, const std::vector<Tensor>& tensors) {
+  std::vector<size_t> sizes(tensors.size());
+  for (size_t i = 0; i < sizes.size(); ++i) sizes[i] = tensors[i].size;
+  Model model;
+  model.tensors_ = tensors;
+  GDRPC_ASSIGN_OR_RETURN(model.memory_, OwnMemory::Allocate(node, sizes));
+  GDRPC_ASSIGN_OR_RETURN(model.registration_, node.runtime->Register(model.memory_.ranges()));
+  GDRPC_ASSIGN_OR_RETURN(model.stream_, ComputeStream::Create(node));
+  for (const MemoryRange& range : model.memory_.ranges()) {
+    GDRPC_RETURN_IF_ERROR(model.stream_.Fill(range.data, 0, range.size));
+  }
+  GDRPC_RETURN_IF_ERROR(model.stream_.Synchronize());
+  return model;
+}
+
+// The CPU cannot read a GPU's memory, so that is brought over a piece at a time. Each piece's hash
+// seeds the next, in host memory too, so that the two kinds of memory agree.
+Result<uint64_t> Model::Checksum(size_t index) const {
+  constexpr size_t kPieceSize = kMiB;
+  GDRPC_ASSIGN_OR_RETURN(const IOBuf bytes, Bytes(index));
+  std::vector<std::byte> copy(bytes.has_device_memory() ? std::min(bytes.size(), kPieceSize) : 0);
+  uint64_t hash = 0;
+  for (size_t offset = 0; offset < bytes.size(); offset += kPieceSize) {
+    const size_t size = std::min(bytes.size() - offset, kPieceSize);
+    if (!copy.empty()) GDRPC_RETURN_IF_ERROR(bytes.copy_to(copy.data(), size, offset));
+    hash =
+        XXH3_64bits_withSeed(copy.empty() ? memory_.data(index) + offset : copy.data(), size, hash);
+  }
+  return hash;
+}
+
+}  // namespace gdrpc::weights
