@@ -1,0 +1,318 @@
+// Calls as such: the three ways to complete, errors, deadlines, cancelling and stopping.
+
+#include <poll.h>
+
+#include <thread>
+
+#include <gdrpc/test/rpc/rig.h>
+#include <gdrpc/test/rpc/test.pb.h>
+
+namespace gdrpc::test {
+namespace {
+
+Text TextOf(std::string message) {
+  Text text;
+  text.set_message(std::move(message));
+  return text;
+}
+
+void AddShout(Server& server) {
+  server.Handle<Text, Text>("test.Typed/Shout", [](ServerCall&, const Text& in, Text* out) {
+    out->set_message(in.message() + "!");
+    return Status();
+  });
+}
+
+TEST_P(TransportTest, CompletesByBlockingCallbackAndQueue) {
+  add_methods = AddShout;
+  Start();
+  Controller call;
+  Text response;
+  ASSERT_OK(channel().Call("test.Typed/Shout", call, TextOf("a"), &response));
+  EXPECT_EQ(response.message(), "a!");
+  EXPECT_TRUE(call.handler_may_have_run());
+  EXPECT_TRUE(IsBestPath(call.response_path(), kHost));
+
+  Inbox<Status> ended;
+  channel().Call("test.Typed/Shout", call, TextOf("b"), &response,
+                 [&](const Status& status) { ended.Put(status); });
+  ASSERT_OK(ended.Take());
+  EXPECT_EQ(response.message(), "b!");
+
+  CompletionQueue queue = Must(CompletionQueue::Create());
+  pollfd readable{queue.fd(), POLLIN};
+  EXPECT_EQ(queue.Next(0s), std::nullopt);
+  channel().Call("test.Typed/Shout", call, TextOf("c"), &response, queue, &call);
+  ASSERT_EQ(poll(&readable, 1, 120'000), 1);
+  const Completion completion = queue.Next(0s).value();
+  EXPECT_EQ(completion.tag, &call);
+  EXPECT_OK(completion.status);
+  EXPECT_EQ(response.message(), "c!");
+  EXPECT_EQ(poll(&readable, 1, 0), 0);
+}
+
+TEST_P(TransportTest, FailedCallsGetTheirCodeAndLeaveTheConnectionOpen) {
+  add_methods = [](Server& server) {
+    AddShout(server);
+    server.Handle("test.Bad/Refuse", [](ServerCall&) { return Status(Code{77}, "no\nway"); });
+    server.Handle("test.Bad/Throw",
+                  [](ServerCall&) -> Status { throw std::runtime_error("oops"); });
+    server.Handle("test.Bad/Drop", [](ServerCall& call) {
+      call.Defer();
+      return Status();
+    });
+  };
+  Start();
+  AsyncCall bystander;
+  bystander.Start(channel(), kHold);
+  ServerCall held = calls.Take();
+
+  Controller call;
+  const auto attempt = [&](std::string_view method, std::string_view request = "") {
+    call.request_attachment() = Must(client().Allocate(100'000, kDevice));
+    return channel().Call(method, call, request, nullptr);
+  };
+  EXPECT_FAILS(attempt("Nowhere/Echo"), Code::kNoService, "Nowhere");
+  EXPECT_FALSE(call.handler_may_have_run());
+  EXPECT_FAILS(attempt("test.Nowhere/Echo"), Code::kNoMethod, "test.Nowhere");
+  EXPECT_FAILS(attempt("test.Rig/echo"), Code::kNoMethod, "echo");
+  EXPECT_FAILS(attempt("Echo"), Code::kInvalidArgument, "package.Service/Method");
+  EXPECT_FAILS(attempt("test.Typed/Shout", "\xff\xff"), Code::kBadRequest, "do not parse");
+  EXPECT_FAILS(attempt("test.Typed/Shout", ""), Code::kBadRequest, "required");
+  EXPECT_FAILS(attempt("test.Bad/Refuse"), Code{77}, "no\\nway");
+  EXPECT_TRUE(call.handler_may_have_run());
+  EXPECT_FAILS(attempt("test.Bad/Throw"), Code::kInternal, "oops");
+  EXPECT_FAILS(attempt("test.Bad/Drop"), Code::kInternal, "unanswered");
+  EXPECT_OK(attempt("Rig/Echo"));
+  Text response;
+  EXPECT_FAILS(channel().Call(kEcho, call, "\xff\xff", &response), Code::kBadResponse);
+  EXPECT_FAILS(channel().Call(kEcho, call, Text(), &response), Code::kInvalidArgument, "required");
+
+  held.Reply();
+  EXPECT_OK(bystander.Wait());
+}
+
+TEST_P(TransportTest, LargeMessagesCrossUpToTheLimit) {
+  server_options.max_message_size = 3 * kMiB;
+  server_options.max_attachment_size = 2 * kMiB;
+  Start();
+  Controller call;
+  std::string response;
+  for (const size_t size : {64 * kKiB, 64 * kKiB + 1, 3 * kMiB}) {
+    const std::string request = Pattern(size, size);
+    call.request_attachment() = Fill(Must(client().Allocate(70'000, kDevice)), 2);
+    ASSERT_OK(channel().Call(kEcho, call, request, &response));
+    EXPECT_TRUE(response == request) << size;
+    EXPECT_TRUE(Holds(call.response_attachment(), 2, 70'000));
+  }
+  EXPECT_FAILS(channel().Call(kEcho, call, Pattern(1, 3 * kMiB + 1), &response), Code::kTooLarge,
+               "3 MiB (max_message_size)");
+  call.request_attachment() = Must(client().Allocate(2 * kMiB + 1));
+  EXPECT_FAILS(channel().Call(kEcho, call, "", nullptr), Code::kTooLarge, "max_attachment_size");
+  EXPECT_FALSE(call.handler_may_have_run());
+}
+
+TEST_P(TransportTest, ADeadlineEndsTheCallAndTheHandlerSeesIt) {
+  Start();
+  ASSERT_OK(channel().WaitReady());
+  AsyncCall call;
+  const auto timeout = slow() ? 5s : 1s;
+  call.set_timeout(timeout);
+  call.Start(channel(), kHold);
+  ServerCall held = calls.Take();
+  EXPECT_LE(held.deadline(), std::chrono::steady_clock::now() + timeout);
+  Inbox<bool> told;
+  held.OnCallerLeft([&] { told.Put(true); });
+
+  EXPECT_FAILS(call.Wait(), Code::kDeadlineExceeded);
+  EXPECT_TRUE(call.handler_may_have_run());
+  told.Take();
+  EXPECT_TRUE(held.caller_left());
+  held.response_attachment() = Must(server_runtime().Allocate(kMiB, kDevice));
+  held.Reply();
+  EXPECT_TRUE(Echoes(10, kHost));
+}
+
+TEST_P(TransportTest, CancelEndsOneCall) {
+  Start();
+  AsyncCall call;
+  call.Cancel();
+  call.Start(channel(), kEcho);
+  EXPECT_FAILS(call.Wait(), Code::kCancelled);
+  EXPECT_FALSE(call.handler_may_have_run());
+
+  call.set_timeout(kNoTimeout);
+  call.Start(channel(), kHold);
+  ServerCall held = calls.Take();
+  EXPECT_FALSE(held.caller_left());
+  EXPECT_EQ(held.deadline(), std::chrono::steady_clock::time_point::max());
+  EXPECT_FAILS(channel().Call(kEcho, call, "", nullptr), Code::kInvalidArgument, "in flight");
+  std::thread([&] { call.Cancel(); }).join();
+  EXPECT_FAILS(call.Wait(), Code::kCancelled);
+  EXPECT_TRUE(Eventually([&] { return held.caller_left(); }));
+
+  call.Cancel();  // Between calls it does nothing.
+  EXPECT_OK(channel().Call(kEcho, call, "", nullptr));
+}
+
+TEST_P(TransportTest, DestroyingAControllerEndsItsCall) {
+  Start();
+  std::atomic<int> released = 0;
+  const OwnMemory memory = Own(client(), kMiB, kDevice);
+  {
+    AsyncCall call;
+    call.request_attachment() =
+        Must(client().Borrow(memory.data, memory.size, [&] { ++released; }));
+    call.Start(channel(), kPlace);
+    ASSERT_TRUE(Eventually([&] { return placements.size() == 1; }));
+  }
+  EXPECT_EQ(released, 1);
+}
+
+// One handler blocks and another makes a nested call, while other calls on the connection go on.
+TEST_P(TransportTest, W5_SlowHandlersHoldUpNoOtherCall) {
+  Stall sleeper;
+  std::optional<Channel> inner;
+  add_methods = [&](Server& server) {
+    server.Handle("test.W5/Sleep", [wait = sleeper.Waiter()](ServerCall&) {
+      wait();
+      return Status();
+    });
+    server.Handle("test.W5/Nest", [&](ServerCall& call) {
+      Controller nested;
+      return inner->Call(kHold, nested, call.request(), &call.response());
+    });
+  };
+  Start();
+  inner = server_runtime().Connect(server().address(), channel_options);
+  AsyncCall sleeping;
+  AsyncCall nesting;
+  sleeping.Start(channel(), "test.W5/Sleep");
+  nesting.Start(channel(), "test.W5/Nest");
+  sleeper.WaitUntilHeld();
+  ServerCall innermost = calls.Take();
+
+  for (int i = 0; i < 20; ++i) ASSERT_TRUE(Echoes(i * 10'000, kDevice, i));
+  EXPECT_FALSE(sleeping.ended() || nesting.ended());
+  sleeper.Open();
+  innermost.response().append("from within");
+  innermost.Reply();
+  EXPECT_OK(sleeping.Wait());
+  EXPECT_OK(nesting.Wait());
+  EXPECT_EQ(nesting.response(), "from within");
+}
+
+TEST_P(TransportTest, ACallbackCannotBlockButCanCallAgain) {
+  Start();
+  Controller call;
+  Inbox<Status> outcomes;
+  channel().Call(kEcho, call, "", nullptr, [&](const Status&) {
+    outcomes.Put(channel().Call(kEcho, call, "", nullptr));
+    channel().Call(kEcho, call, "", nullptr, [&](const Status& status) { outcomes.Put(status); });
+  });
+  EXPECT_FAILS(outcomes.Take(), Code::kInvalidArgument, "event loop");
+  EXPECT_OK(outcomes.Take());
+}
+
+TEST_P(TransportTest, ManyThreadsShareChannelsAndLoops) {
+  serving_options.loops = 2;
+  client_options.client_loops = 2;
+  Start();
+  const Channel channels[] = {channel(), Connect(), Connect()};
+  std::vector<std::thread> threads;
+  threads.reserve(6);
+  for (uint64_t t = 0; t < 6; ++t) {
+    threads.emplace_back([&, t] {
+      Controller call;
+      for (uint64_t i = 0; i < (slow() ? 12 : 300); ++i) {
+        const uint64_t seed = t * 1000 + i;
+        const size_t size = seed * seed % (i % 4 == 0 ? 200'000 : 300);
+        call.request_attachment() =
+            Fill(Must(client().Allocate(size, i % 3 ? kHost : kDevice)), seed);
+        ASSERT_OK(channels[t % 3].Call(i % 2 ? kEcho : kEchoOnLoop, call, "", nullptr));
+        ASSERT_TRUE(Holds(call.response_attachment(), seed, size));
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+}
+
+// Far more is started than the outbox takes at once.
+TEST_P(TransportTest, ABurstOfCallsWaitsItsTurn) {
+  Start();
+  ASSERT_OK(channel().WaitReady());
+  Stall frozen = FreezeServer();
+  std::vector<AsyncCall> burst(slow() ? 150 : 500);
+  for (size_t i = 0; i < burst.size(); ++i) burst[i].Start(channel(), kEcho, Pattern(i, 60'000));
+  burst.back().Cancel();
+  EXPECT_FAILS(burst.back().Wait(), Code::kCancelled);
+  EXPECT_FALSE(burst.back().handler_may_have_run());
+  frozen.Open();
+  for (size_t i = 0; i + 1 < burst.size(); ++i) {
+    ASSERT_OK(burst[i].Wait());
+    ASSERT_TRUE(burst[i].response() == Pattern(i, 60'000));
+  }
+}
+
+TEST_P(TransportTest, StopLetsCallsInProgressFinish) {
+  Start();
+  AsyncCall call;
+  call.Start(channel(), kHold);
+  ServerCall held = calls.Take();
+  std::thread stopper([&] { server().Stop(120s); });
+  Controller late;
+  EXPECT_TRUE(Eventually([&] { return !channel().Call(kEcho, late, "", nullptr).ok(); }));
+  EXPECT_FALSE(late.handler_may_have_run());
+
+  held.response_attachment() = Fill(Must(server_runtime().Allocate(kMiB, kDevice)), 4);
+  held.Reply();
+  EXPECT_OK(call.Wait());
+  EXPECT_TRUE(Holds(call.response_attachment(), 4, kMiB));
+  stopper.join();
+}
+
+TEST_P(TransportTest, AMissingServerFailsCallsUnlessTheyWait) {
+  Start();
+  ASSERT_TRUE(Echoes(1, kHost));
+  AsyncCall cut_off;
+  cut_off.Start(channel(), kHold);
+  ServerCall held = calls.Take();
+  server().Stop(0s);
+  EXPECT_FAILS(cut_off.Wait(), Code::kConnectionFailed, server().address());
+  EXPECT_TRUE(held.caller_left());
+  held.Reply();
+
+  Controller call;
+  EXPECT_FAILS(channel().Call(kEcho, call, "", nullptr), Code::kUnreachable, "refused");
+  EXPECT_FALSE(call.handler_may_have_run());
+  EXPECT_EQ(call.request_path().ToString(), "none");
+
+  channel_options.wait_for_ready = true;
+  call.set_timeout(300ms);
+  EXPECT_FAILS(Connect().Call(kEcho, call, "", nullptr), Code::kDeadlineExceeded, "connect");
+  AsyncCall patient;
+  patient.Start(Connect(), kEcho);
+  RestartServer();
+  EXPECT_OK(patient.Wait());
+  EXPECT_TRUE(Echoes(1, kHost));
+}
+
+TEST_P(TransportTest, ChannelsAndBuffersOutliveTheirRuntime) {
+  Start();
+  Controller earlier;
+  ASSERT_TRUE(Echoes(earlier, Fill(Must(client().Allocate(kMiB, kDevice)), 3), 3));
+  AsyncCall call;
+  call.Start(channel(), kHold);
+  const ServerCall held = calls.Take();
+  DestroyClientRuntime();
+
+  EXPECT_TRUE(call.ended());
+  EXPECT_FAILS(call.Wait(), Code::kStopping);
+  EXPECT_FAILS(channel().Call(kEcho, call, "", nullptr), Code::kStopping);
+  call.Start(channel(), kEcho);
+  EXPECT_FAILS(call.Wait(), Code::kStopping);
+  EXPECT_TRUE(Holds(earlier.response_attachment(), 3, kMiB));
+}
+
+}  // namespace
+}  // namespace gdrpc::test

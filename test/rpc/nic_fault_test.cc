@@ -1,0 +1,282 @@
+// Whole calls over the simulated NIC, while it misbehaves.
+
+#include <cerrno>
+
+#include <gdrpc/gpu/emulated_device.h>
+#include <gdrpc/test/rpc/rig.h>
+
+namespace gdrpc::test {
+namespace {
+
+bool IsBulk(const sim::QpInfo& qp) { return qp.max_recv_sge > 1; }
+
+// Starts the calls at once, and checks each.
+void EchoMany(Runtime& client, const Channel& channel, size_t count) {
+  std::vector<AsyncCall> many(count);
+  for (size_t i = 0; i < count; ++i) {
+    many[i].request_attachment() =
+        Fill(Must(client.Allocate(i % 977 + 1, i % 50 ? kHost : kDevice)), i);
+    many[i].Start(channel, kEchoOnLoop, Pattern(i, i * i % 9000));
+  }
+  for (size_t i = 0; i < count; ++i) {
+    ASSERT_OK(many[i].Wait());
+    ASSERT_TRUE(many[i].response() == Pattern(i, i * i % 9000));
+    ASSERT_TRUE(Holds(many[i].response_attachment(), i, i % 977 + 1));
+  }
+}
+
+TEST_P(SimulatedNicTest, W2_SaturatedShallowQueuesWithRandomDelays) {
+  for (RuntimeOptions* options : {&client_options, &server_options}) {
+    options->rdma.queue_depth = 16;
+    options->rdma.block_size = 1024;
+    options->rdma.bulk_depth = 2;
+  }
+  Start();
+  fabric().DelayRandomly(20us);
+  EchoMany(client(), channel(), 3000);
+}
+
+TEST_P(SimulatedNicTest, W3_AFailedPostFailsCallsOrNothing) {
+  Start();
+  int failures = 0;
+  for (const sim::Verb verb : {sim::Verb::kPostSend, sim::Verb::kPostRecv, sim::Verb::kArmCq}) {
+    for (uint64_t k = 1; k <= 12; ++k) {
+      ASSERT_TRUE(Eventually([&] { return Echoes(1, kHost); }));
+      fabric().FailCall(verb, k, ENOMEM);
+      Controller call;
+      const testing::AssertionResult echoed =
+          Echoes(call, Fill(Must(client().Allocate(3 * kMiB, kDevice)), k), k);
+      EXPECT_TRUE(echoed || !call.status().ok()) << echoed.message();
+      failures += !call.status().ok();
+      fabric().StopFailingCalls();
+    }
+  }
+  EXPECT_GT(failures, 0);
+}
+
+TEST_P(SimulatedNicTest, W4_CompletionsJustBeforeArmingAreSeen) {
+  Start();
+  ASSERT_OK(channel().WaitReady());
+  for (uint64_t i = 0; i < 20; ++i) {
+    // Each message lands in the gap, unless its queue is already armed.
+    fabric().DeliverJustBeforeArming(true);
+    ASSERT_TRUE(Echoes(i * 1000, kDevice, i));
+  }
+}
+
+TEST_P(SimulatedNicTest, W6_ABadChunkOrCreditFailsTheConnection) {
+  Start();
+  using Tampering = std::function<void(const sim::QpInfo&, sim::Message&)>;
+  for (const Tampering& tamper : std::vector<Tampering>{
+           [](const auto&qp, auto&message) { message.length -= IsBulk(qp); },
+           [](const auto&qp, auto&message) { message.immediate ^= IsBulk(qp); },
+           [](const auto&qp, auto&message) { message.immediate += IsBulk(qp) ? 0 : 1000; }}) {
+    ASSERT_TRUE(Echoes(1000, kDevice));
+    fabric().Tamper(tamper);
+    Controller call;
+    call.request_attachment() = Must(client().Allocate(1000, kDevice));
+    EXPECT_FALSE(channel().Call(kHold, call, "", nullptr).ok());
+    EXPECT_EQ(calls.size(), 0);
+    fabric().Tamper(nullptr);
+  }
+  EXPECT_TRUE(Echoes(1000, kDevice));
+}
+
+TEST_P(SimulatedNicTest, DeviceMemoryIsExportedFlushedAndNeverCopied) {
+  Start();
+  ASSERT_TRUE(Echoes(5, kDevice));
+  ASSERT_TRUE(Echoes(5 * kMiB, kDevice));
+  const sim::Counters counters = fabric().counters();
+  EXPECT_EQ(counters.device_bytes_read, 2 * (5 * kMiB + 5));
+  EXPECT_EQ(counters.device_bytes_written, counters.device_bytes_read);
+  EXPECT_GT(counters.dma_buf_registrations + counters.peermem_registrations, 0);
+  EXPECT_GT(counters.relaxed_registrations, 0);
+  EXPECT_EQ(fabric().hidden_bytes(), 0);
+  // A real GPU may have no dma-buf, or need no flush.
+  const Gpu& gpu = GpuOf(client());
+  EXPECT_EQ(gpu.counters().dma_buf_exports != 0, counters.dma_buf_registrations != 0);
+  EXPECT_TRUE(!emulated() || counters.dma_buf_registrations != 0);
+  EXPECT_EQ(gpu.counters().flushes != 0,
+            gpu.remote_writes() == MemorySpace::RemoteWrites::kNeedFlush);
+}
+
+TEST_P(SimulatedNicTest, ReceivesAreStagedWhereTheyCannotBeMadeSafe) {
+  client_options.rdma.mlx5_library = "libno_such_mlx5.so";
+  nics[0].name = client_options.rdma.devices = "mlx5_0";
+  Start();
+  Controller call;
+  ASSERT_TRUE(Echoes(call, Fill(Must(client().Allocate(7, kDevice)), 1), 1));
+  EXPECT_EQ(call.request_path().route, Path::Route::kGpuDirect);
+  EXPECT_NE(call.response_path().reason.find("cannot safely write"), std::string::npos)
+      << call.response_path();
+  if (!emulated()) return;
+  EmulatedDevice::From(GpuOf(server_runtime()).device())
+      ->set_remote_writes(MemorySpace::RemoteWrites::kNeverCertain);
+  ASSERT_TRUE(Echoes(call, Fill(Must(client().Allocate(7, kDevice)), 2), 2));
+  EXPECT_NE(call.request_path().reason.find("at the peer, the NIC cannot safely"),
+            std::string::npos)
+      << call.request_path();
+}
+
+TEST_P(SimulatedNicTest, M7_MemoryThatCannotBeRegisteredIsStaged) {
+  nics[0].device_memory_limit = 200'000'000;
+  nics[1].dma_buf = nics[1].peermem = false;
+  Start();
+  const size_t size = 1'000'000'000;
+  const OwnMemory memory = Own(client(), size, kDevice);
+  const Registration registration = Must(client().Register(memory.data, size));
+  AsyncCall call;
+  call.request_attachment() = Fill(View(client(), memory), 3);
+  call.Start(channel(), kHold);
+  ServerCall held = calls.Take();
+  EXPECT_TRUE(Holds(held.request_attachment(), 3, size));
+  EXPECT_NE(held.request_path().reason.find("peermem"), std::string::npos) << held.request_path();
+  held.Reply();
+  ASSERT_OK(call.Wait());
+  EXPECT_EQ(call.request_path().staged_bytes, 2 * size);
+  EXPECT_NE(call.request_path().reason.find("client_nic"), std::string::npos)
+      << call.request_path();
+  EXPECT_EQ(client().stats().fallbacks["registration_failed"], 1);
+  EXPECT_LE(client().stats().staging.reserved_bytes, 64 * kMiB);
+  EXPECT_LE(server_runtime().stats().staging.reserved_bytes, 64 * kMiB);
+
+  call.set_require_direct(true);
+  call.request_attachment() = View(client(), memory);
+  EXPECT_FAILS(channel().Call(kEcho, call, "", nullptr), Code::kPathUnavailable, "client_nic");
+  call.request_attachment() = Must(client().Allocate(100, kDevice));
+  EXPECT_FAILS(channel().Call(kEcho, call, "", nullptr), Code::kPathUnavailable, "peermem");
+}
+
+TEST_P(SimulatedNicTest, C4_OneFailedQueuePairEndsEveryCallOnce) {
+  Start();
+  for (const char* side : {"client_nic", "server_nic"}) {
+    for (const bool bulk : {false, true}) {
+      std::vector<AsyncCall> pending(100);
+      std::vector<Placement> unanswered;
+      for (AsyncCall& call : pending) {
+        call.request_attachment() = Must(client().Allocate(1000, kDevice));
+        call.Start(channel(), kPlace);
+        unanswered.push_back(placements.Take());
+      }
+      // Half of them have chunks on their way.
+      fabric().Pause(IsBulk);
+      for (size_t i = 0; i < 50; ++i) unanswered[i].AcceptIntoPool();
+      ASSERT_TRUE(Eventually([&] { return fabric().undelivered() == 50; }));
+      const auto chosen = [&](const sim::QpInfo& qp) {
+        return qp.nic == side && IsBulk(qp) == bulk;
+      };
+      ASSERT_TRUE(fabric().FailQp(fabric().queue_pairs(chosen).back().number));
+      for (AsyncCall& call : pending) {
+        const Code code = call.Wait().code();
+        EXPECT_TRUE(code == Code::kRdmaFailed || code == Code::kConnectionFailed) << call.status();
+      }
+      fabric().Resume();
+      EXPECT_EQ(calls.size(), 0);
+      ASSERT_TRUE(Echoes(1000, kDevice));
+    }
+  }
+}
+
+TEST_P(SimulatedNicTest, C2_AChunkHeldInTheFabricNeverLandsLate) {
+  client_options.grace = 100ms;
+  Start();
+  const IOBuf destination = Must(client().Allocate(kMiB, kDevice));
+  AsyncCall call;
+  call.receive_into(destination);
+  call.Start(channel(), kHold);
+  ServerCall held = calls.Take();
+  fabric().Pause(IsBulk);
+  held.response_attachment() = Fill(Must(server_runtime().Allocate(kMiB, kDevice)), 4);
+  held.Reply();
+  ASSERT_TRUE(Eventually([&] { return fabric().undelivered(IsBulk) != 0; }));
+  call.Cancel();
+  EXPECT_FAILS(call.Wait(), Code::kCancelled);
+  Fill(destination, 5);
+  fabric().Resume();
+  ASSERT_TRUE(Echoes(kMiB, kDevice));
+  EXPECT_TRUE(Holds(destination, 5, kMiB));
+}
+
+TEST_P(SimulatedNicTest, E2_AFabricThatDropsEverythingFallsBackOrSaysWhere) {
+  client_options.probe_timeout = 200ms;
+  Start();
+  fabric().DropEverything(true);
+  for (const bool silently : {false, true}) {
+    fabric().RetryForever(silently);
+    channel_options.transport = TransportKind::kRdma;
+    const Result<Path> demanded = Connect().WaitReady();
+    EXPECT_FAILS(demanded, Code::kPathUnavailable, "client_nic port 1, GID 3 (::ffff:198.18.0.1)");
+    EXPECT_FAILS(demanded, Code::kPathUnavailable, "server_nic");
+    channel_options.transport = TransportKind::kAuto;
+    channel() = Connect();
+    EXPECT_EQ(Must(channel().WaitReady()).transport, TransportKind::kTcp);
+    EXPECT_TRUE(Echoes(kMiB, kDevice));
+  }
+  EXPECT_EQ(client().stats().fallbacks["no_rdma"], 2);
+}
+
+TEST_P(SimulatedNicTest, E3_TheSmallerMtuWins) {
+  nics[1].ports[0].mtu = 2048;
+  Start();
+  ASSERT_TRUE(Echoes(kMiB, kDevice));
+  ASSERT_EQ(fabric().queue_pairs().size(), 4);
+  for (const sim::QpInfo& qp : fabric().queue_pairs()) EXPECT_EQ(qp.mtu, 2048);
+}
+
+TEST_P(SimulatedNicTest, E4_TheUsualLockedMemoryLimitIsEnough) {
+  nics[0].locked_memory_limit = nics[1].locked_memory_limit = 8 * kMiB;
+  Start();
+  Controller call;
+  ASSERT_TRUE(Echoes(call, Fill(Must(client().Allocate(20 * kMiB)), 6), 6));
+  EXPECT_NE(call.request_path().reason.find("client_nic"), std::string::npos)
+      << call.request_path();
+}
+
+TEST_P(SimulatedNicTest, E4_ATinyLockedMemoryLimitMeansTcp) {
+  nics[1].locked_memory_limit = 64 * kKiB;
+  Start();
+  EXPECT_FAILS(channel().WaitReady(), Code::kPathUnavailable, "cannot register");
+  channel_options.transport = TransportKind::kAuto;
+  channel() = Connect();
+  EXPECT_TRUE(Echoes(kMiB, kDevice));
+}
+
+// Each server NIC is on its own rail, and the first that is tried cannot be reached.
+TEST_P(SimulatedNicTest, APairOfNicsThatWorksIsFound) {
+  const sim::Port lookalike{.gids = {{"198.18.0.77"}}};
+  nics.push_back({.name = "elsewhere", .ports = {lookalike}, .rail = 1});
+  server_options.rdma.devices = "elsewhere, server_nic";
+  Start();
+  ASSERT_TRUE(Echoes(kMiB, kDevice));
+  EXPECT_GT(fabric().counters("elsewhere").qps_created, 0);
+  EXPECT_EQ(fabric().counters("elsewhere").bytes, 0);
+}
+
+TEST_P(SimulatedNicTest, E9_ADeviceWithoutRcMeansTcp) {
+  nics[0].reliable_connections = false;
+  client_options.rdma.devices = "client_nic";
+  Start();
+  EXPECT_FAILS(channel().WaitReady(), Code::kPathUnavailable, "RC");
+  channel_options.transport = TransportKind::kAuto;
+  EXPECT_EQ(Must(Connect().WaitReady()).transport, TransportKind::kTcp);
+}
+
+TEST_P(SimulatedNicTest, E9_SmallLimitsAndAKeyOfZeroWork) {
+  nics[0] = {.name = "client_nic",
+             .max_qp_wr = 16,
+             .max_sge = 1,
+             .max_msg_sz = 65536,
+             .first_key_is_zero = true};
+  Start();
+  EchoMany(client(), channel(), 200);
+  const OwnMemory memory = Own(client(), kMiB, kDevice);
+  const Registration registration = Must(client().Register(memory.data, kMiB));
+  const std::vector<uint32_t> ids = {9, 2, 200, 5, 77};
+  Controller call;
+  ASSERT_TRUE(Echoes(call, Fill(Must(registration.Pages(4096, ids)), 7), 7));
+  EXPECT_TRUE(IsBestPath(call.request_path(), kDevice));
+  EXPECT_TRUE(Echoes(kMiB, kDevice));
+}
+
+}  // namespace
+}  // namespace gdrpc::test

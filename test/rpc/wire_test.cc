@@ -1,0 +1,173 @@
+// Frames and meta against protobuf's own code, the outbox, addresses and settings.
+
+#include <cstdlib>
+#include <random>
+
+#include <gdrpc/gdrpc.h>
+#include <gdrpc/rpc/wire/meta.h>
+#include <gdrpc/rpc/wire/outbox.h>
+#include <gdrpc/test/rpc/pattern.h>
+#include <gdrpc/test/rpc/raw_socket.h>
+
+namespace gdrpc::test {
+namespace {
+
+Bytes AsBytes(std::string_view text) { return std::as_bytes(std::span(text)); }
+
+TEST(FrameReaderTest, FramesSurviveAnyCuts) {
+  std::mt19937_64 random(1);
+  std::vector<std::string> bodies;
+  std::string stream;
+  for (int i = 0; i < 500; ++i) {
+    const std::string& body = bodies.emplace_back(Pattern(i, random() % (i % 10 ? 40 : 20'000)));
+    stream += RawFrame(FrameKind::kControl, body.size(), i, body);
+  }
+  FrameReader reader(20'000);
+  size_t count = 0;
+  for (Bytes rest = AsBytes(stream); !rest.empty();) {
+    Bytes input =
+        rest.first(std::min<size_t>(rest.size(), 1 + random() % (random() % 2 ? 9 : 9000)));
+    rest = rest.subspan(input.size());
+    for (Frame frame; reader.Next(input, frame) == FrameReader::Outcome::kFrame; ++count) {
+      ASSERT_EQ(frame.word, count);
+      const Bytes expected = AsBytes(bodies[count]);
+      ASSERT_TRUE(
+          std::equal(frame.body.begin(), frame.body.end(), expected.begin(), expected.end()));
+    }
+    ASSERT_TRUE(input.empty());
+  }
+  EXPECT_EQ(count, bodies.size());
+}
+
+TEST(MetaTest, WritesTheExampleFromBrpcsFormat) {
+  Meta meta{.is_request = true, .service = "a.S", .method = "M", .correlation_id = 1};
+  IOBuf none;
+  IOBuf out;
+  WriteCallFrame(meta, none, none, out);
+  EXPECT_EQ(Must(out.to_string()), FromHex("505250430000000c0000000c0a080a03612e5312014d2001"));
+}
+
+// Whatever protobuf makes of a damaged meta, we make the same of it.
+TEST(MetaTest, AgreesWithProtobuf) {
+  std::mt19937_64 random(2);
+  int accepted = 0;
+  for (int i = 0; i < 20'000; ++i) {
+    const std::string text(random() % 200, 'x');
+    Meta meta{.is_request = i % 2 == 0,
+              .service = text,
+              .method = "M",
+              .timeout_ms = static_cast<int32_t>(random() >> (random() % 64)),
+              .error_code = static_cast<int32_t>(random()),
+              .error_text = text,
+              .correlation_id = random() >> (random() % 64),
+              .flags = static_cast<uint32_t>(random() % 8),
+              .cargo = i % 3 == 0 ? "cargo" : ""};
+    IOBuf none;
+    IOBuf out;
+    WriteCallFrame(meta, none, none, out);
+    std::string bytes = Must(out.to_string()).substr(kFrameHeaderSize);
+    const bool damaged = i % 4 > 1;
+    if (damaged) bytes[random() % bytes.size()] = static_cast<char>(random());
+
+    RpcMeta theirs;
+    CallFrame ours;
+    const auto size = static_cast<uint32_t>(bytes.size());
+    const bool read = ReadCallFrame({FrameKind::kCall, size, size, AsBytes(bytes)}, ours);
+    if (!theirs.ParsePartialFromString(bytes) || !theirs.IsInitialized()) {
+      ASSERT_TRUE(damaged);
+      continue;
+    }
+    ++accepted;
+    ASSERT_TRUE(read);
+    ASSERT_EQ(ours.meta.correlation_id, theirs.correlation_id());
+    ASSERT_EQ(ours.meta.service, theirs.request().service_name());
+    ASSERT_EQ(ours.meta.timeout_ms, theirs.request().timeout_ms());
+    ASSERT_EQ(ours.meta.error_code, theirs.response().error_code());
+    ASSERT_EQ(ours.meta.error_text, theirs.response().error_text());
+    ASSERT_EQ(ours.meta.flags, theirs.flags());
+    ASSERT_EQ(ours.meta.cargo, theirs.cargo());
+    ASSERT_TRUE(damaged || ours.meta.correlation_id == meta.correlation_id);
+  }
+  EXPECT_GT(accepted, 10'000);
+}
+
+TEST(OutboxTest, UrgentFramesPassABacklog) {
+  Outbox outbox;
+  for (int i = 0; i < 100; ++i) outbox.InOrder().append(std::string(50'000, static_cast<char>(i)));
+  outbox.Urgent().append("\xff");
+  EXPECT_EQ(outbox.size(), 5'000'001);
+  std::string wire;
+  while (outbox.size() != 0) wire += Must(outbox.Ready().cut(7777).to_string());
+  const size_t urgent = wire.find('\xff');
+  EXPECT_LT(urgent, 400'000);
+  EXPECT_EQ(urgent % 50'000, 0);
+  wire.erase(urgent, 1);
+  EXPECT_TRUE(std::is_sorted(wire.begin(), wire.end()));
+}
+
+TEST(AddressTest, ReadsWhatPeopleType) {
+  for (const auto& [typed, meant] : {std::pair("host-1.example:80", "host-1.example:80"),
+                                     {" 10.0.0.1 : 8000\n", "10.0.0.1:8000"},
+                                     {"[::1]:8000", "[::1]:8000"},
+                                     {"[fe80::1%eth0]:1", "[fe80::1%eth0]:1"},
+                                     {":0", "127.0.0.1:0"}}) {
+    EXPECT_EQ(Must(HostPort::Parse(typed)).ToString(), meant);
+  }
+  for (const auto& [typed, why] : {std::pair("", "HOST:PORT"),
+                                   {"host", "HOST:PORT"},
+                                   {"[::1]", "HOST:PORT"},
+                                   {"::1:80", "brackets"},
+                                   {"a:65536", "port"},
+                                   {"a:-1", "port"},
+                                   {"a:", "port"},
+                                   {"tcp://a:1", "scheme"},
+                                   {"a:1,b:2", "list"},
+                                   {"a b:1", "host"}}) {
+    EXPECT_FAILS(HostPort::Parse(typed), Code::kInvalidArgument, why);
+  }
+}
+
+TEST(SettingsTest, VariablesSetDefaultsAndBadOnesAreNamed) {
+  setenv("GDRPC_WINDOW", " 2 mib ", 1);
+  setenv("GDRPC_GRACE", "1.5s", 1);
+  RuntimeOptions options;
+  EXPECT_EQ(options.window, 2 * kMiB);
+  EXPECT_EQ(options.grace, std::chrono::milliseconds(1500));
+  setenv("GDRPC_GRACE", "soon", 1);
+  Runtime broken;
+  unsetenv("GDRPC_GRACE");
+  unsetenv("GDRPC_WINDOW");
+  EXPECT_FAILS(broken.status(), Code::kInvalidArgument, "GDRPC_GRACE: \"soon\"");
+  EXPECT_FAILS(broken.Allocate(1), Code::kInvalidArgument, "GDRPC_GRACE");
+  EXPECT_FAILS(broken.Connect("127.0.0.1:1").WaitReady(), Code::kInvalidArgument, "GDRPC_GRACE");
+  EXPECT_FAILS(Server(broken).Start(":0"), Code::kInvalidArgument, "GDRPC_GRACE");
+  options.chunk_size = 1;
+  EXPECT_FAILS(Runtime(options).status(), Code::kInvalidArgument, "chunk_size");
+}
+
+TEST(ServerSetupTest, StartNamesWhatIsWrong) {
+  RuntimeOptions options;
+  options.rdma.verbs_library = "libno_such_verbs.so";
+  Runtime runtime(options);
+  const auto handler = [](ServerCall&) { return Status(); };
+  Server first(runtime);
+  first.Handle("a.S/M", handler);
+  ASSERT_OK(first.Start("localhost:0"));
+  EXPECT_FAILS(first.Start(":0"), Code::kInvalidArgument, "once");
+  EXPECT_FAILS(Server(runtime).Start(first.address()), Code::kSystemError, "in use");
+  EXPECT_FAILS(Server(runtime, {.transport = TransportKind::kRdma}).Start(":0"),
+               Code::kPathUnavailable, "libno_such_verbs.so");
+  Server twice(runtime);
+  twice.Handle("a.S/M", handler);
+  twice.Handle("a.S/M", handler);
+  EXPECT_FAILS(twice.Start(":0"), Code::kInvalidArgument, "two handlers");
+
+  // With no verbs library, calls work over TCP and the fallback is counted.
+  Controller call;
+  EXPECT_OK(runtime.Connect(first.address()).Call("a.S/M", call, "", nullptr));
+  EXPECT_EQ(call.request_path().ToString(), "tcp host");
+  EXPECT_EQ(runtime.stats().fallbacks["no_rdma"], 1);
+}
+
+}  // namespace
+}  // namespace gdrpc::test
