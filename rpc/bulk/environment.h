@@ -6,10 +6,12 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string_view>
 #include <vector>
 
+#include <gdrpc/butil/block.h>
 #include <gdrpc/butil/iobuf.h>
 #include <gdrpc/butil/scheduler.h>
 #include <gdrpc/rpc/options.h>
@@ -117,12 +119,30 @@ class Fence {
   const std::optional<Status>& outcome() const { return outcome_; }
   void Notify(std::function<void()> waiter) { waiters_.push_back(std::move(waiter)); }
 
+  // Keeps the pool blocks of `memory` until the stream has got there. Otherwise a call that ends
+  // early would give them to another call while a kernel still uses them. Thread-safe.
+  void KeepPooled(const IOBuf& memory) {
+    const std::lock_guard lock(mutex_);
+    if (outcome_) return;
+    for (const BlockRef& ref : IOBufAccess::Refs(memory)) {
+      if (ref.block->outside || ref.block->region == nullptr) continue;
+      ref.block->AddReference();
+      kept_.append(IOBufAccess::Wrap(ref.block, ref.offset, ref.size));
+    }
+  }
+
  private:
   void Pass(const Status& status) {
-    outcome_ = status;
+    {
+      const std::lock_guard lock(mutex_);
+      outcome_ = status;
+    }
+    kept_.clear();
     for (const std::function<void()>& waiter : std::exchange(waiters_, {})) waiter();
   }
 
+  std::mutex mutex_;  // For KeepPooled.
+  IOBuf kept_;
   std::optional<Status> outcome_;
   std::vector<std::function<void()>> waiters_;
 };

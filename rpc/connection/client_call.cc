@@ -36,10 +36,18 @@ void ClientCall::Begin(Scheduler& loop) {
   loop_ = &loop;
   loop.AddInterest();
   phase = Phase::kQueued;
+  KeepForStream();
   if (deadline != TimePoint::max()) timer_.Start(loop, deadline);
 }
 
+void ClientCall::KeepForStream() {
+  if (request.fence == nullptr) return;
+  request.fence->KeepPooled(request.attachment);
+  if (destination) request.fence->KeepPooled(*destination);
+}
+
 void ClientCall::End(Status outcome) {
+  if (loop_ == nullptr) KeepForStream();  // It never began.
   if (loop_ != nullptr) std::exchange(loop_, nullptr)->DropInterest();
   timer_.Stop();
   holder = nullptr;

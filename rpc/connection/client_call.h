@@ -89,6 +89,8 @@ class ClientCall {
   virtual void OnEnded() = 0;
 
  private:
+  void KeepForStream();
+
   Scheduler* loop_ = nullptr;
   Timer timer_;
 };

@@ -91,7 +91,6 @@ void ServedCall::Placed() {
 
 void ServedCall::Replied() {
   request.clear();
-  request_attachment.clear();
   if (answer.ok() && reply.message.has_device_memory()) {
     answer = {Code::kInternal, "the response message is in device memory: make it an attachment"};
   }
@@ -106,12 +105,18 @@ void ServedCall::GiveBack(Errand errand, const IOBuf& memory) {
     unused.swap(on_left_);
   }
   if (answer.ok()) answer = CheckStillRegistered(memory);
-  if (answer.ok() && stream && !memory.empty()) {
+  // Whatever the answer, the handler's kernels may still read the request and write the reply.
+  if (stream && !(memory.empty() && request_attachment.empty())) {
     Result<std::shared_ptr<Fence>> fence = Fence::Record(session->environment, *stream);
-    answer = fence.status();
-    if (fence.ok()) reply.fence = *std::move(fence);
+    if (answer.ok()) answer = fence.status();
+    if (fence.ok()) {
+      reply.fence = *std::move(fence);
+      reply.fence->KeepPooled(memory);
+      reply.fence->KeepPooled(request_attachment);
+    }
   }
   stream.reset();
+  request_attachment.clear();
   errand_ = errand;
   // The loop may free the call, and with it the session, before the post returns.
   const std::shared_ptr<Scheduler>& loop = session->environment.loop;
