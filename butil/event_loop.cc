@@ -20,6 +20,11 @@ constexpr Duration kVacancy = 2ms;
 constexpr Duration kEpollInterval = 20us;
 // A spinning loop offers its core to other threads after this many empty turns.
 constexpr unsigned kTurnsPerYield = 16;
+// If it then loses the core for this long, it is sharing it with something that computes. A
+// sleeping thread gets the core back sooner than a spinning one, so the loop does not spin for a
+// while.
+constexpr Duration kLongYield = 1ms;
+constexpr Duration kCrowdedTime = 100ms;
 
 }  // namespace
 
@@ -90,7 +95,7 @@ bool EventLoop::PollAll() {
     Poller* poller = pollers_[i];
     const auto present = [&] { return pollers_[i] != nullptr; };
     bool found = present() && poller->Poll();
-    if (!found && present() && now() - poller->last_busy_ >= spin_) {
+    if (!found && present() && now() - poller->last_busy_ >= spin()) {
       poller->started_since_arming_ = false;
       poller->Arm();
       found = present() && poller->Poll();
@@ -152,11 +157,17 @@ void EventLoop::Turn(const Latch* goal) {
     RunDue(now());
     last_busy_ = now();
     idle_turns_ = 0;
-  } else if (pollers_.empty() && now() - last_busy_ >= spin_) {
+  } else if (pollers_.empty() && now() - last_busy_ >= spin()) {
     Sleep();
   } else if (++idle_turns_ % kTurnsPerYield == 0) {
-    sched_yield();
+    Yield();
   }
+}
+
+void EventLoop::Yield() {
+  sched_yield();
+  const TimePoint back = Clock::now();
+  if (back - now() > kLongYield) crowded_until_ = back + kCrowdedTime;
 }
 
 void EventLoop::ThreadMain() {

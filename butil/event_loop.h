@@ -77,6 +77,8 @@ class EventLoop final : public Scheduler {
   // back. Returns false, with the task untouched, if the loop has stopped.
   [[nodiscard]] bool Drive(Task* task, Latch& latch);
 
+  TimePoint ReadClock() const override { return Clock::now(); }
+
   // Space for a read whose bytes are used up before control returns to the loop.
   std::span<std::byte> scratch() { return {scratch_.get(), kScratchSize}; }
 
@@ -94,6 +96,8 @@ class EventLoop final : public Scheduler {
   bool PollAll();
   bool WaitForDescriptors(int timeout_ms);
   void Sleep();
+  void Yield();
+  Duration spin() const { return now() < crowded_until_ ? Duration() : spin_; }
   bool TryTake();
   void Vacate();
   void Summon();
@@ -109,6 +113,7 @@ class EventLoop final : public Scheduler {
   TimePoint last_busy_;
   TimePoint last_epoll_;
   TimePoint last_fd_event_;
+  TimePoint crowded_until_;
   unsigned idle_turns_ = 0;
 
   // Who runs the loop.

@@ -43,13 +43,10 @@ IOBuf& IOBuf::operator=(const IOBuf& other) {
   return *this;
 }
 
-IOBuf& IOBuf::operator=(IOBuf&& other) noexcept {
-  if (this != &other) {
-    // Dropped last, since a release callback may own `other`.
-    const IOBuf old(std::move(*this));
-    Take(other);
-  }
-  return *this;
+void IOBuf::Replace(IOBuf& other) {
+  // Dropped last, since a release callback may own `other`.
+  const IOBuf old(std::move(*this));
+  Take(other);
 }
 
 Result<IOBuf> IOBuf::Allocate(size_t size) {
@@ -69,8 +66,10 @@ IOBuf IOBuf::Adopt(const void* data, size_t size, std::function<void()> on_relea
 }
 
 bool IOBuf::has_device_memory() const {
-  return std::any_of(refs(), refs() + count_,
-                     [](const Ref& ref) { return ref.block->location.on_device(); });
+  for (const Ref& ref : IOBufAccess::Refs(*this)) {
+    if (ref.block->location.on_device()) return true;
+  }
+  return false;
 }
 
 IOBuf::Part IOBuf::part(size_t index) const {
@@ -100,7 +99,7 @@ void IOBuf::append(const IOBuf& other) {
 
 void IOBuf::append(IOBuf&& other) {
   if (this == &other) return append(slice(0, size_));
-  if (count_ == 0 && heap_ == nullptr) return Take(other);
+  if (holds_nothing()) return Take(other);
   for (const Ref& ref : IOBufAccess::Refs(other)) Push(ref);
   delete[] other.heap_;
   other.Forget();

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <iosfwd>
 #include <string>
@@ -37,7 +38,10 @@ class IOBuf {
   IOBuf(const IOBuf& other) { append(other); }
   IOBuf(IOBuf&& other) noexcept { Take(other); }
   IOBuf& operator=(const IOBuf& other);
-  IOBuf& operator=(IOBuf&& other) noexcept;
+  IOBuf& operator=(IOBuf&& other) noexcept {
+    if (this != &other) holds_nothing() ? Take(other) : Replace(other);
+    return *this;
+  }
   ~IOBuf() { clear(); }
 
   // One contiguous, uninitialised, writable part on the heap. It is not registered with a NIC;
@@ -71,7 +75,7 @@ class IOBuf {
   void pop_front(size_t size);
   void pop_back(size_t size);
   void clear() {
-    if (count_ != 0 || heap_ != nullptr) Release();
+    if (!holds_nothing()) Release();
   }
 
   // Copy bytes out to host memory, or in from it. Device parts go through the GPU's stream pool,
@@ -93,17 +97,19 @@ class IOBuf {
   Ref* refs() { return (heap_ != nullptr ? heap_ : inline_) + head_; }
   const Ref* refs() const { return (heap_ != nullptr ? heap_ : inline_) + head_; }
 
+  bool holds_nothing() const { return count_ == 0 && heap_ == nullptr; }
+  // This buffer holds nothing.
   void Take(IOBuf& other) {
+    if (other.holds_nothing()) return;
     heap_ = other.heap_;
     size_ = other.size_;
+    head_ = other.head_;
     count_ = other.count_;
     capacity_ = other.capacity_;
-    head_ = other.head_;
-    if (heap_ == nullptr) {
-      for (uint32_t i = head_; i < head_ + count_; ++i) inline_[i] = other.inline_[i];
-    }
+    std::memcpy(inline_, other.inline_, sizeof(inline_));
     other.Forget();
   }
+  void Replace(IOBuf& other);
   void Forget() {
     heap_ = nullptr;
     size_ = count_ = head_ = 0;

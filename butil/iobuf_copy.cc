@@ -86,6 +86,18 @@ Status CheckRange(const IOBuf& buffer, size_t size, size_t offset) {
                size, offset, buffer.size());
 }
 
+// The range's address if it lies in the first block, in host memory. That needs no submission.
+std::byte* InFirstHostBlock(const IOBuf& buffer, size_t size, size_t offset, bool writing) {
+  if (buffer.empty()) return nullptr;
+  const BlockRef& ref = IOBufAccess::Refs(buffer).front();
+  const Block& block = *ref.block;
+  const bool plain =
+      block.pages == nullptr && !block.location.on_device() && (block.writable || !writing);
+  return plain && size != 0 && offset < ref.size && size <= ref.size - offset
+             ? block.data + ref.offset + offset
+             : nullptr;
+}
+
 }  // namespace
 
 void CopyAsync(IOBuf destination, IOBuf source, std::function<void(Status)> done) {
@@ -116,19 +128,21 @@ Status Copy(IOBuf destination, IOBuf source) {
 }
 
 Status IOBuf::copy_to(void* host, size_t size, size_t offset) const {
-  GDRPC_RETURN_IF_ERROR(CheckRange(*this, size, offset));
-  if (size == 0) return {};
-  if (const Part first = part(0);
-      offset + size <= first.size && first.data != nullptr && !first.location.on_device()) {
-    std::memcpy(host, static_cast<const std::byte*>(first.data) + offset, size);
+  if (const std::byte* bytes = InFirstHostBlock(*this, size, offset, false)) {
+    std::memcpy(host, bytes, size);
     return {};
   }
-  return Copy(Adopt(host, size), slice(offset, size));
+  GDRPC_RETURN_IF_ERROR(CheckRange(*this, size, offset));
+  return size == 0 ? Status() : Copy(Adopt(host, size), slice(offset, size));
 }
 
 Status IOBuf::copy_from(const void* host, size_t size, size_t offset) {
+  if (std::byte* bytes = InFirstHostBlock(*this, size, offset, true)) {
+    std::memcpy(bytes, host, size);
+    return {};
+  }
   GDRPC_RETURN_IF_ERROR(CheckRange(*this, size, offset));
-  return Copy(slice(offset, size), Adopt(host, size));
+  return size == 0 ? Status() : Copy(slice(offset, size), Adopt(host, size));
 }
 
 Result<std::string> IOBuf::to_string() const {

@@ -87,6 +87,8 @@ class Scheduler : public Executor {
 
   // The time at which the current turn began.
   TimePoint now() const { return now_; }
+  // The time itself, for a delay that must not be cut short because this turn has been long.
+  virtual TimePoint ReadClock() const { return now_; }
 
   // Counts work in progress that must be served promptly; see EventLoop::Drive.
   void AddInterest() { ++interest_; }

@@ -34,7 +34,7 @@ void LaneDirection::StartGrace(Transfer& transfer, std::function<bool()> stuck) 
                         "so the connection was closed",
                         FormatDuration(grace)));
   });
-  transfer.grace->Start(loop(), After(loop().now(), grace));
+  transfer.grace->Start(loop(), After(loop().ReadClock(), grace));
 }
 
 }  // namespace gdrpc

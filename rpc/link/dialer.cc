@@ -235,7 +235,7 @@ void Dialer::Probe(Result<EndpointPtr> endpoint, const wire::RdmaEndpoint& peer)
   probe_.assign(kProbeSize, std::byte{0x5a});
   Store64(probe_.data(), call_id_);
   SendControl(*rdma_, ControlType::kProbe, probe_);
-  probe_timer_.Start(*context_.loop, After(context_.loop->now(), options().probe_timeout));
+  probe_timer_.Start(*context_.loop, After(Clock::now(), options().probe_timeout));
 }
 
 void Dialer::OnRdmaFrame(const Frame& frame) {

@@ -40,44 +40,52 @@ constexpr uint32_t kErrorText = BytesTag(2);
 // Smaller buffers are cheaper to copy than to share.
 constexpr size_t kShareFrom = 4096;
 
-// Reads the fields of one message.
+// Reads the fields of one message. A CodedInputStream costs more to set up than a meta takes to
+// read, so one is made only to skip a field.
 class Reader {
  public:
-  explicit Reader(std::string_view bytes)
-      : bytes_(bytes),
-        in_(reinterpret_cast<const uint8_t*>(bytes.data()), static_cast<int>(bytes.size())) {}
+  explicit Reader(std::string_view bytes) : at_(bytes.data()), end_(at_ + bytes.size()) {}
 
   // `field` gets each tag, and returns whether it could read or skip the value.
   template <typename Field>
-  bool ForEach(Field field) {
-    while (static_cast<size_t>(in_.CurrentPosition()) < bytes_.size()) {
-      if (!field(in_.ReadTagNoLastTag())) return false;
+  [[gnu::always_inline]] bool ForEach(Field field) {
+    for (uint32_t tag = 0; at_ != end_;) {
+      if (!Read(tag) || !field(tag)) return false;
     }
     return true;
   }
 
   template <typename T>
-  bool Read(T& number) {
+  [[gnu::always_inline]] bool Read(T& number) {
     uint64_t value = 0;
-    const bool ok = in_.ReadVarint64(&value);
-    number = static_cast<T>(value);
-    return ok;
+    for (int shift = 0; shift < 64 && at_ != end_; shift += 7) {
+      const auto byte = static_cast<uint8_t>(*at_++);
+      value |= uint64_t{byte & 0x7fU} << shift;
+      if (byte < 0x80) {
+        number = static_cast<T>(value);
+        return true;
+      }
+    }
+    return false;
   }
 
-  bool Read(std::string_view& bytes) {
-    int size = 0;
-    if (!in_.ReadVarintSizeAsInt(&size)) return false;
-    const int start = in_.CurrentPosition();
-    if (!in_.Skip(size)) return false;
-    bytes = {bytes_.data() + start, static_cast<size_t>(size)};
+  [[gnu::always_inline]] bool Read(std::string_view& bytes) {
+    size_t size = 0;
+    if (!Read(size) || size > static_cast<size_t>(end_ - at_)) return false;
+    bytes = {std::exchange(at_, at_ + size), size};
     return true;
   }
 
-  bool Skip(uint32_t tag) { return WireFormatLite::SkipField(&in_, tag); }
+  bool Skip(uint32_t tag) {
+    CodedInputStream in(reinterpret_cast<const uint8_t*>(at_), static_cast<int>(end_ - at_));
+    const bool skipped = WireFormatLite::SkipField(&in, tag);
+    at_ += in.CurrentPosition();
+    return skipped;
+  }
 
  private:
-  std::string_view bytes_;
-  CodedInputStream in_;
+  const char* at_;
+  const char* end_;
 };
 
 bool ReadRequest(std::string_view bytes, Meta& meta) {
@@ -92,7 +100,6 @@ bool ReadRequest(std::string_view bytes, Meta& meta) {
 }
 
 bool ReadResponse(std::string_view bytes, Meta& meta) {
-  if (bytes.empty()) return true;
   Reader in(bytes);
   return in.ForEach([&](uint32_t tag) {
     if (tag == kErrorCode) return in.Read(meta.error_code);
@@ -183,6 +190,7 @@ void PutRest(Sink& sink, const Meta& meta) {
 }
 
 std::byte* CopyOut(IOBuf& from, std::byte* to) {
+  if (from.empty()) return to;
   for (SegmentCursor cursor(from); !cursor.done();) {
     const Segment segment = cursor.Next();
     std::memcpy(to, segment.data, segment.size);
