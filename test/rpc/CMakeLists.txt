@@ -7,3 +7,13 @@ gdrpc_test(transport_test
     process_test.cc rig.cc stock_peer_test.cc user_memory_test.cc wire_test.cc
   LIBRARIES
     gdrpc gdrpc_gpu_backends gdrpc_proto gdrpc_sim_device gdrpc_test_pattern gdrpc_test_proto)
+
+# The README's first program is built and run as it stands.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)
+file(READ ${PROJECT_SOURCE_DIR}/README.md readme)
+string(REGEX MATCH "```cpp\n([^`]*)```" first_block "${readme}")
+file(CONFIGURE OUTPUT readme_program.cc CONTENT "@CMAKE_MATCH_1@" @ONLY)
+add_executable(readme_program ${CMAKE_CURRENT_BINARY_DIR}/readme_program.cc)
+set_target_properties(readme_program PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(readme_program PRIVATE gdrpc::gdrpc)
+add_test(NAME Readme.FirstProgramRuns COMMAND readme_program)
