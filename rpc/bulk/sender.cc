@@ -55,6 +55,9 @@ void BulkSender::MarkForStaging(Slot& slot, const Reach& why) {
 void BulkSender::StageWaiting() {
   for (size_t i = posted_; needing_staging_ != 0; ++i) {
     Slot& slot = slots_[i];
+    // The transport may yet refuse this chunk. If later ones held the staging memory that it then
+    // needs, none of them could ever be posted.
+    if (slot.state == Slot::State::kReady && slot.staged == 0 && !slot.bytes.empty()) return;
     if (slot.state != Slot::State::kNeedsStaging) continue;
     // The peer's window does not decide how much staging memory one connection holds.
     if (i != 0 && staged_bytes_ + slot.bytes.size() > context_.environment.options().window) return;
@@ -87,7 +90,6 @@ void BulkSender::OnStaged(uint64_t number, const Status& status) {
 
 void BulkSender::PostWaiting() {
   if (closed_) return;
-  StageWaiting();
   while (posted_ < slots_.size() && posted_ < context_.terms.depth) {
     Slot& slot = slots_[posted_];
     if (slot.state != Slot::State::kReady) break;
@@ -98,9 +100,9 @@ void BulkSender::PostWaiting() {
       Abort(*slot.transfer, {Code::kInternal, "the transport refused a staging buffer"});
     } else {
       MarkForStaging(slot, {Fallback::kSmallPieces});
-      StageWaiting();
     }
   }
+  StageWaiting();
 }
 
 void BulkSender::OnChunksSent(size_t count) {
