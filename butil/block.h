@@ -42,7 +42,7 @@ struct Block {
   // that a reference covers never change.
   bool ordinary = false;
   bool writable = true;
-  bool outside = false;  // It is an OutsideBlock.
+  bool outside = false;       // It is an OutsideBlock.
   std::byte* data = nullptr;  // Null for a page list.
   size_t capacity = 0;
   Region* region = nullptr;      // Null if the memory is not registrable, and for a page list.

@@ -29,7 +29,7 @@ class RequestView {
   RequestView(const google::protobuf::MessageLite& message) : source_(&message) {}
   RequestView(const IOBuf& bytes) : source_(&bytes) {}
   RequestView(std::string_view bytes) : source_(bytes) {}
-  RequestView(const std::string& bytes) : source_(std::string_view(bytes)) {}
+  RequestView(const std::string& bytes) : source_(std::string_view{bytes}) {}
   RequestView(const char* text) : source_(std::string_view(text)) {}
 
   Status AppendTo(IOBuf* bytes) const;

@@ -86,7 +86,8 @@ Meta ClientConnection::RequestMeta(ClientCall& call) {
             .method = call.method.method(),
             .correlation_id = call.id};
   if (call.deadline != TimePoint::max()) {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(call.deadline - loop().now());
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(
+        std::min(call.timeout, call.deadline - loop().now()));
     if (left.count() <= INT_MAX) meta.timeout_ms = std::max(1, static_cast<int32_t>(left.count()));
   }
   if (!terms()->stock) {
