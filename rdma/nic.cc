@@ -43,10 +43,10 @@ Status Nic::Init(ibv_device* device) {
              .segments = static_cast<uint32_t>(attributes.max_sge),
              .completions = static_cast<uint32_t>(attributes.max_cqe),
              .mr_size = attributes.max_mr_size};
-  // Without libmlx5 to ask, suspect every device that could be an mlx5.
-  scatters_to_cqe_ = verbs_->mlx5.ok()
-                         ? verbs_->mlx5_is_supported(device)
-                         : attributes.vendor_id == kMellanoxVendorId || name_.starts_with("mlx5");
+  // A "no" from libmlx5 proves nothing: it disowns the devices that another copy of it drives.
+  scatters_to_cqe_ = (verbs_->mlx5.ok() && verbs_->mlx5_is_supported(device)) ||
+                     name_.starts_with("mlx5") ||
+                     (attributes.vendor_id == kMellanoxVendorId && !name_.starts_with("mlx4"));
 
   pd_ = Handle<ibv_pd>(verbs_->alloc_pd(context()), {verbs_->dealloc_pd});
   if (pd_ == nullptr) return cannot("allocate a protection domain on", errno);

@@ -199,6 +199,13 @@ TEST_F(FaultTest, M6_ChunksCrossTheSeamsOfMrsAndMappings) {
   EXPECT_EQ(fabric_->counters("sim_1").peermem_registrations, 3);
 }
 
+// As when the process holds two copies of libmlx5, and the other one drives the NIC.
+TEST_F(FaultTest, RefusesDeviceReceivesOnAnMlx5ThatTheLibraryDisowns) {
+  Simulate({{.name = "mlx5_0", .mlx5 = false}});
+  Link();
+  EXPECT_FAILS(b_.endpoint->device_receives(), Code::kUnsupported, "scatter-to-CQE");
+}
+
 TEST_F(FaultTest, RefusesDeviceReceivesWhereScatterToCqeStaysOn) {
   Simulate({{.name = "mlx5_0"}});
   Link();
