@@ -1,7 +1,6 @@
 #include <fcntl.h>
 #include <link.h>
 
-#include <algorithm>
 #include <atomic>
 
 #include <gdrpc/butil/error.h>
@@ -44,8 +43,8 @@ class CudaPlatform final : public Platform {
     GDRPC_ASSIGN_OR_RETURN(const CudaDriver* driver, DriverInUse());
     if (driver == nullptr) return Pointer{};
     GDRPC_ASSIGN_OR_RETURN(const CudaDriver::Pointer found, driver->Describe(address));
-    const int ordinal = std::max(found.ordinal, 0);
-    if (found.memory_type == CU_MEMORYTYPE_DEVICE || found.managed != 0) {
+    const int ordinal = found.device();
+    if (found.on_device()) {
       return Pointer{Location::Device(ordinal), found.managed == 0 && found.pool == nullptr};
     }
     const size_t offset = ToCuda(address) - found.start;
@@ -123,6 +122,7 @@ CudaDevice::~CudaDevice() {
   {
     const CudaScope scope = Enter();
     for (CUevent event : spare_events_) driver_->EventDestroy(event);
+    for (CUevent event : abandoned_events_) driver_->EventDestroy(event);
     if (module_ != nullptr) driver_->ModuleUnload(module_);
   }
   driver_->DevicePrimaryCtxRelease(device_);

@@ -28,6 +28,10 @@ class CudaDevice final : public DeviceBackend {
   Result<std::unique_ptr<RegionMemory>> AllocateMappings(size_t count, size_t size);
   size_t granularity() const { return granularity_; }  // 0 if the device has no shareable VMM.
 
+  // Waits for the work behind marks that were dropped unreached, as at shutdown. That work may
+  // still use pool memory, and unlike cuMemFree, unmapping need not wait for it.
+  void WaitForAbandonedMarks();
+
   std::string_view name() const override { return name_; }
   std::string_view model() const override { return model_; }
   int ordinal() const override { return ordinal_; }
@@ -80,6 +84,7 @@ class CudaDevice final : public DeviceBackend {
   MemfdSource pinned_{"gdrpc-pinned"};
   std::mutex events_mutex_;
   std::vector<CUevent> spare_events_;
+  std::vector<CUevent> abandoned_events_;
 };
 
 }  // namespace gdrpc

@@ -32,7 +32,7 @@
   X(StreamCreateWithPriority, 5050) X(StreamDestroy, 4000) X(StreamQuery, 2000) \
   X(StreamSynchronize, 2000) X(StreamGetCtx, 9020) X(StreamGetId, 12000) \
   X(StreamIsCapturing, 10000) X(EventCreate, 2000) X(EventDestroy, 4000) X(EventRecord, 2000) \
-  X(EventQuery, 2000)
+  X(EventQuery, 2000) X(EventSynchronize, 2000)
 // clang-format on
 
 // Calls cuNAME and gives a Status.
@@ -47,6 +47,9 @@ inline std::byte* FromCuda(CUdeviceptr address) { return reinterpret_cast<std::b
 struct CudaDriver {
   // What the driver knows of an address. All zero for pageable host memory.
   struct Pointer {
+    bool on_device() const { return memory_type == CU_MEMORYTYPE_DEVICE || managed != 0; }
+    int device() const { return ordinal < 0 ? 0 : ordinal; }
+
     unsigned memory_type = 0;
     unsigned managed = 0;
     int ordinal = 0;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
+
 #include <gdrpc/butil/error.h>
 #include <gdrpc/gpu/cuda_device.h>
 
@@ -29,6 +31,7 @@ class VmmRegion final : public RegionMemory {
       : device_(std::move(device)), count_(count), mapping_size_(mapping_size) {}
 
   ~VmmRegion() override {
+    device_->WaitForAbandonedMarks();
     const CudaDriver& cu = device_->driver();
     const CudaScope scope = device_->Enter();
     for (size_t i = 0; i < mapped_; ++i) cu.MemUnmap(start_ + i * mapping_size_, mapping_size_);
@@ -82,6 +85,7 @@ class RegisteredRegion final : public RegionMemory {
   RegisteredRegion(std::shared_ptr<CudaDevice> device, std::unique_ptr<RegionMemory> memory)
       : device_(std::move(device)), memory_(std::move(memory)) {}
   ~RegisteredRegion() override {
+    device_->WaitForAbandonedMarks();
     const CudaScope scope = device_->Enter();
     device_->driver().MemHostUnregister(memory_->data());
   }
@@ -174,6 +178,10 @@ bool CudaDevice::IsVmm(std::byte* address) const {
 Status CudaDevice::CheckRange(std::span<std::byte> range) {
   const CudaScope scope = Enter();
   GDRPC_ASSIGN_OR_RETURN(const CudaDriver::Pointer found, driver_->Describe(range.data()));
+  // The driver also knows the ranges of pinned memory, and of other devices.
+  if (!found.on_device() || found.device() != ordinal_) {
+    return Error(Code::kInvalidArgument, "{} is not memory of {}", fmt::ptr(range.data()), name_);
+  }
   if (found.managed == 0 && found.pool == nullptr && IsVmm(range.data())) {
     return SplitAtMappings(range).status();
   }

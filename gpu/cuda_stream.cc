@@ -80,7 +80,7 @@ class CudaDevice::Event final : public StreamMark {
     if (event_ == nullptr) return;
     if (context_ == device_->context_) {
       const std::lock_guard lock(device_->events_mutex_);
-      device_->spare_events_.push_back(event_);
+      (pending_ ? device_->abandoned_events_ : device_->spare_events_).push_back(event_);
     } else {
       const CudaScope scope(cu_, context_);
       cu_.EventDestroy(event_);
@@ -108,12 +108,16 @@ class CudaDevice::Event final : public StreamMark {
       GDRPC_RETURN_IF_ERROR(GDRPC_CUDA_CALL(cu_, EventCreate, &event, CU_EVENT_DISABLE_TIMING));
       event_ = event;
     }
-    return GDRPC_CUDA_CALL(cu_, EventRecord, event_, stream);
+    GDRPC_RETURN_IF_ERROR(GDRPC_CUDA_CALL(cu_, EventRecord, event_, stream));
+    pending_ = true;
+    return {};
   }
 
   Result<bool> Reached() override {
     const CudaScope scope(cu_, context_);
-    return cu_.CheckReady(cu_.EventQuery(event_), "cuEventQuery");
+    const CUresult result = cu_.EventQuery(event_);
+    pending_ = result == CUDA_ERROR_NOT_READY;
+    return cu_.CheckReady(result, "cuEventQuery");
   }
   uint64_t stream_id() const override { return stream_id_; }
 
@@ -123,7 +127,16 @@ class CudaDevice::Event final : public StreamMark {
   CUcontext context_;
   CUevent event_ = nullptr;
   unsigned long long stream_id_ = 0;
+  bool pending_ = false;
 };
+
+void CudaDevice::WaitForAbandonedMarks() {
+  std::unique_lock lock(events_mutex_);
+  const std::vector<CUevent> events = abandoned_events_;
+  lock.unlock();
+  const CudaScope scope = Enter();
+  for (CUevent event : events) driver_->EventSynchronize(event);
+}
 
 Result<std::unique_ptr<StreamBackend>> CudaDevice::NewStream(Priority priority) {
   const CudaScope scope = Enter();

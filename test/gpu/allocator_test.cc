@@ -16,6 +16,7 @@
 #include <gdrpc/gpu/offset_allocator.h>
 #include <gdrpc/test/support/expect.h>
 #include <gdrpc/test/support/fake_cuda/host_kernel.h>
+#include <gdrpc/test/support/heap_counter.h>
 
 namespace gdrpc::test {
 namespace {
@@ -121,6 +122,27 @@ TEST(PoolTest, BlocksCachedByALiveThreadMakeWayForALargeOne) {
   EXPECT_EQ(growths, 2);
   finished.Open();
   thread.join();
+}
+
+// The sizes take the thread's cache, the buddy allocator once that overflows, the best-fit
+// allocator, and regions of their own.
+TEST(PoolTest, AllocatingAndFreeingUseNoHeapOnceWarm) {
+  const auto pool = Pool::ForHost({.region_size = 8 * kMiB, .budget = 256 * kMiB});
+  std::vector<IOBuf> held(100);
+  const auto heap_allocations_in_a_round = [&] {
+    const size_t before = HeapAllocationsOfThread();
+    for (const size_t size : {size_t{1}, 64 * kKiB, size_t{100'000}, kMiB, 9 * kMiB}) {
+      for (size_t i = 0; i < (size < kMiB ? held.size() : 2); ++i) {
+        held[i] = Must(pool->Allocate(size));
+      }
+      for (IOBuf& block : held) block.clear();
+      EXPECT_EQ(pool->TryAllocate(size).size(), size);
+    }
+    return HeapAllocationsOfThread() - before;
+  };
+  EXPECT_GT(heap_allocations_in_a_round(), 0);
+  for (int round = 0; round < 3; ++round) heap_allocations_in_a_round();
+  for (int round = 0; round < 20; ++round) ASSERT_EQ(heap_allocations_in_a_round(), 0);
 }
 
 TEST(PoolTest, IdleRegionsAreReleasedWhenTheDeviceIsFull) {

@@ -4,9 +4,13 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <filesystem>
+#include <fstream>
 #include <thread>
+#include <vector>
 
 #include <gdrpc/butil/iobuf_copy.h>
+#include <gdrpc/gpu/emulated_device.h>
 #include <gdrpc/test/gpu/device_fixture.h>
 
 namespace gdrpc::test {
@@ -44,6 +48,8 @@ TEST_P(DeviceTest, LocatesTheUsersMemory) {
   EXPECT_FALSE(Must(gpus_->Locate(managed.data(), kMiB)).registrable);
   const IOBuf pinned = Must(gpu_->pinned_pool().Allocate(100));
   EXPECT_EQ(Must(gpus_->Locate(pinned.part(0).data, 100)).location, Location::Pinned(0));
+  EXPECT_FAILS(gpu_->backend().CheckRange({static_cast<std::byte*>(pinned.part(0).data), 1}),
+               Code::kInvalidArgument);
 
   GpuSet fresh(OptionsFor(GetParam()));
   EXPECT_EQ(Must(fresh.Locate(&located, sizeof(located))).location, Location::Host());
@@ -109,6 +115,59 @@ TEST_P(DeviceTest, M10_WorksDuringGraphCapture) {
   const IOBuf device = Must(gpu_->device_pool().Allocate(kMiB));
   ASSERT_OK(Copy(device, Filled(gpu_->pinned_pool(), bytes)));
   EXPECT_TRUE(Holds(device, bytes));
+}
+
+// Pools grow and copies run beside a long kernel. A real driver may make growth wait for it.
+TEST_P(DeviceTest, M10_WorksBesideALongKernel) {
+  Stream stream = Must(gpu_->device().CreateStream());
+  Gate gate;
+  EmulatedDevice* const emulated = EmulatedDevice::From(gpu_->device());
+  ASSERT_OK(emulated != nullptr ? emulated->Enqueue(stream.handle(), gate.Waiter())
+                                : stream.Delay(milliseconds(300)));
+  Outcome ended;
+  ASSERT_OK(gpus_->AfterStream(stream.handle(), ended.Callback()));
+  const std::string bytes = RandomBytes(kMiB, 1);
+  const IOBuf device = Must(gpu_->device_pool().Allocate(kMiB));
+  ASSERT_OK(Copy(device, Filled(gpu_->pinned_pool(), bytes)));
+  EXPECT_TRUE(Holds(device, bytes));
+  EXPECT_FALSE(emulated != nullptr && ended.ready());
+  gate.Release();
+  EXPECT_OK(ended.Wait());
+}
+
+// The state and the context switch counts of each stream pool's and watcher's thread.
+std::vector<std::string> PollingThreads() {
+  std::vector<std::string> threads;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string name;
+    std::ifstream(task.path() / "comm") >> name;
+    if (!name.starts_with("gdrpc-gpu") && name != "gdrpc-streams") continue;
+    std::string& facts = threads.emplace_back();
+    std::ifstream status(task.path() / "status");
+    for (std::string line; std::getline(status, line);) {
+      if (line.starts_with("State:") || line.find("ctxt_switches") != std::string::npos) {
+        facts += line;
+      }
+    }
+  }
+  return threads;
+}
+
+// A thread that still polled would wake many times between the two looks.
+TEST_P(DeviceTest, TheStreamPoolAndTheWatcherSleepWhenIdle) {
+  EXPECT_TRUE(Holds(Filled(gpu_->device_pool(), "work"), "work"));
+  Outcome ready;
+  ASSERT_OK(gpus_->AfterStream(nullptr, ready.Callback()));
+  ASSERT_OK(ready.Wait());
+  const auto asleep = [](const std::string& facts) {
+    return facts.find("sleeping") != std::string::npos;
+  };
+  EXPECT_TRUE(Eventually([&] {
+    const std::vector<std::string> before = PollingThreads();
+    std::this_thread::sleep_for(milliseconds(30));
+    return before.size() >= 2 && std::all_of(before.begin(), before.end(), asleep) &&
+           PollingThreads() == before;
+  }));
 }
 
 // 16 threads allocate and stamp blocks through several growths, until the budget gives an error.

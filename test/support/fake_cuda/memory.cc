@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kArena = size_t{16} << 30;
 constexpr size_t kGranularity = size_t{2} << 20;
 
-enum class Kind { kDevice, kManaged, kMapping, kPinned };
+enum class Kind { kDevice, kManaged, kPooled, kMapping, kPinned };
 struct Range {
   size_t size;
   Kind kind;
@@ -90,7 +90,7 @@ Range Remove(CUdeviceptr address) {
 CUresult Free(CUdeviceptr address) {
   const Locked state;
   const Range range = Remove(address);
-  REQUIRE(range.kind == Kind::kDevice || range.kind == Kind::kManaged);
+  REQUIRE(range.kind != Kind::kMapping && range.kind != Kind::kPinned);
   state->used[range.ordinal] -= range.size;
   state->addresses.Free(address);
   return CUDA_SUCCESS;
@@ -269,6 +269,7 @@ CUresult GetAttributes(unsigned count, CUpointer_attribute* attributes, void** v
     give(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, range.ordinal);
     give(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, start);
     give(CU_POINTER_ATTRIBUTE_RANGE_SIZE, size);
+    give(CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, range.kind == Kind::kPooled ? found : nullptr);
   }
   return CUDA_SUCCESS;
 }
@@ -298,6 +299,10 @@ FunctionTable MemoryFunctions() {
       FAKE(MemAllocManaged, 6000,
            [](CUdeviceptr* out, size_t size, unsigned) {
              return Allocate(out, size, Kind::kManaged);
+           }),
+      FAKE(MemAllocAsync, 11020,
+           [](CUdeviceptr* out, size_t size, CUstream) {
+             return Allocate(out, size, Kind::kPooled);
            }),
       FAKE(MemFree, 3020, Free),
       FAKE(MemHostAlloc, 2020, HostAlloc),

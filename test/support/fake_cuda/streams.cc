@@ -172,6 +172,11 @@ CUresult Record(CUevent event, CUstream stream) {
   return CUDA_SUCCESS;
 }
 
+CUresult WaitForEvent(CUevent event) {
+  while (!event->reached()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return CUDA_SUCCESS;
+}
+
 }  // namespace
 
 FunctionTable StreamFunctions() {
@@ -198,6 +203,7 @@ FunctionTable StreamFunctions() {
       FAKE(EventCreate, 2000, CreateEvent),
       FAKE(EventDestroy, 4000, Destroy<CUevent_st>),
       FAKE(EventRecord, 2000, Record),
+      FAKE(EventSynchronize, 2000, WaitForEvent),
       FAKE(EventQuery, 2000, [](CUevent event) { return Ready(event->reached()); }),
   };
 }

@@ -1,0 +1,49 @@
+// What only the CUDA backend has, on the fake driver and on a real one.
+
+#include <gdrpc/gpu/cuda_device.h>
+#include <gdrpc/test/gpu/device_fixture.h>
+
+namespace gdrpc::test {
+namespace {
+
+class DriverTest : public DeviceTest {};
+INSTANTIATE_TEST_SUITE_P(FakeCudaDriver, DriverTest, testing::Values(Backend::kFakeCudaDriver));
+INSTANTIATE_TEST_SUITE_P(Cuda, DriverTest, testing::Values(Backend::kCuda));
+
+// Memory from cudaMallocAsync is known to be on its device, but is not for a NIC.
+TEST_P(DriverTest, M9_StreamOrderedMemoryIsNotRegistrable) {
+  const auto& cuda = dynamic_cast<CudaDevice&>(gpu_->backend());
+  const auto allocate =
+      reinterpret_cast<PFN_cuMemAllocAsync_v11020>(cuda.driver().Find("cuMemAllocAsync", 11020));
+  ASSERT_NE(allocate, nullptr);
+  Stream stream = Must(gpu_->device().CreateStream());
+  const CudaScope scope = cuda.Enter();
+  CUdeviceptr address = 0;
+  const CUresult result = allocate(&address, kMiB, static_cast<CUstream>(stream.handle()));
+  if (result == CUDA_ERROR_NOT_SUPPORTED) GTEST_SKIP() << "the device has no stream-ordered pool";
+  ASSERT_EQ(result, CUDA_SUCCESS);
+  ASSERT_OK(stream.Synchronize());
+  const GpuSet::Located located = Must(gpus_->Locate(FromCuda(address + 1), kMiB - 1));
+  EXPECT_EQ(located.location, Location::Device(0));
+  EXPECT_FALSE(located.registrable);
+  EXPECT_EQ(cuda.driver().MemFree(address), CUDA_SUCCESS);
+}
+
+// Shutting down drops the callback that held the buffers, and the pools go while the stream has yet
+// to use them. A kernel that met unmapped memory would ruin the application's context.
+TEST_P(DriverTest, PoolsOutlastTheStreamsThatWereAwaitedAtShutdown) {
+  Stream stream = Must(gpu_->device().CreateStream());
+  {
+    const IOBuf device = Must(gpu_->device_pool().Allocate(kMiB));
+    const IOBuf pinned = Must(gpu_->pinned_pool().Allocate(kMiB));
+    ASSERT_OK(stream.Delay(std::chrono::milliseconds(300)));
+    ASSERT_OK(stream.Copy(device.part(0).data, pinned.part(0).data, kMiB));
+    ASSERT_OK(gpus_->AfterStream(stream.handle(), [device, pinned](const Status&) {}));
+  }
+  gpu_.reset();
+  gpus_.reset();
+  EXPECT_OK(stream.Synchronize());
+}
+
+}  // namespace
+}  // namespace gdrpc::test
