@@ -6,6 +6,11 @@ gdrpc_library(gdrpc_example_support
   PUBLIC gdrpc::gdrpc fmt::fmt gflags
   PRIVATE PkgConfig::glog)
 
+# What the programs with two sides share: the user's own memory, and a peer process.
+gdrpc_library(gdrpc_example_peers
+  SOURCES own_memory.cc peer_process.cc
+  PUBLIC gdrpc_example_support)
+
 gdrpc_proto_library(gdrpc_echo_proto echo.proto)
 
 add_executable(echo_server echo_server.cc)

@@ -1,8 +1,3 @@
-# What the programs with two sides share: the user's own memory, and a peer process.
-gdrpc_library(gdrpc_example_peers
-  SOURCES ../own_memory.cc ../peer_process.cc
-  PUBLIC gdrpc_example_support)
-
 gdrpc_proto_library(gdrpc_kv_proto kv.proto)
 
 add_executable(kv_transfer decode.cc job.cc main.cc prefill.cc)

@@ -2,15 +2,23 @@ gdrpc_test(example_support_test SOURCES example_support_test.cc LIBRARIES gdrpc_
 
 add_executable(faulty_echo_server faulty_echo_server.cc)
 target_link_libraries(faulty_echo_server PRIVATE gdrpc_example_support gdrpc_echo_proto)
-set_target_properties(faulty_echo_server PROPERTIES
+add_executable(faulty_weight_relay faulty_weight_relay.cc)
+target_link_libraries(faulty_weight_relay PRIVATE gdrpc_example_peers gdrpc_weights_proto)
+set_target_properties(faulty_echo_server faulty_weight_relay PROPERTIES
                       RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 # Each function test_NAME in the script is a test. Those for soft-RoCE skip outside tools/softroce.
-set(script ${CMAKE_CURRENT_SOURCE_DIR}/programs_test.sh)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${script})
-file(STRINGS ${script} functions REGEX "^test_[A-Za-z0-9]+\\(\\)")
-list(TRANSFORM functions REPLACE "^test_([A-Za-z0-9]+).*" "\\1")
-foreach(name ${functions})
-  add_test(NAME Programs.${name} COMMAND ${script} ${PROJECT_BINARY_DIR} ${name})
-  set_tests_properties(Programs.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
-endforeach()
+function(gdrpc_script_tests suite file)
+  set(script ${CMAKE_CURRENT_SOURCE_DIR}/${file})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${script})
+  file(STRINGS ${script} functions REGEX "^test_[A-Za-z0-9]+\\(\\)")
+  list(TRANSFORM functions REPLACE "^test_([A-Za-z0-9]+).*" "\\1")
+  foreach(name ${functions})
+    add_test(NAME ${suite}.${name} COMMAND ${script} ${PROJECT_BINARY_DIR} ${name})
+    set_tests_properties(${suite}.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
+  endforeach()
+endfunction()
+
+gdrpc_script_tests(Programs programs_test.sh)
+gdrpc_script_tests(KvTransfer kv_transfer_test.sh)
+gdrpc_script_tests(WeightSync weight_sync_test.sh)

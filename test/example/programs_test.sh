@@ -1,52 +1,10 @@
 #!/usr/bin/env bash
-# programs_test.sh BUILD NAME: runs test_NAME, which uses the programs as a user does.
+# programs_test.sh BUILD NAME: runs test_NAME, which uses the echo programs as a user does.
 set -euo pipefail
-lib=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../../tools/lib
-# shellcheck source=tools/lib/common.sh
-source "$lib/common.sh"
-# shellcheck source=tools/lib/server.sh
-source "$lib/server.sh"
-readonly build=$1 bin=$1/bin out=$scratch/out err=$scratch/err
-
-fail() {
-  tail -n 20 "$out" "$err" "$scratch/server.err" >&2 || true
-  die "FAILED: $*"
-}
-
-skip() {
-  say "skipped: $*"
-  exit 77
-}
+# shellcheck source=test/example/harness.sh
+source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/harness.sh"
 
 serve() { start_server "$bin/echo_server" "$@" || fail "echo_server $* did not start"; }
-
-stop() { stop_server "$@" || fail "the server ended with status $?"; }
-
-# run PROGRAM [FLAG...] returns its status, and leaves its output in $out and $err.
-run() {
-  echo "${*@Q}"
-  timeout --foreground 600 "$bin/$1" "${@:2}" >"$out" 2>"$err"
-}
-
-# client PROGRAM [FLAG...] must succeed against the running server.
-client() { run "$1" --server="$address" "${@:2}" || fail "status $?"; }
-
-printed() { grep -Eq -- "$1" "$out" || fail "no line matches: $1"; }
-
-json() { tail -n 1 "$out" | jq -e "$1" >/dev/null || fail "the JSON does not satisfy: $1"; }
-
-# refuses PATTERN PROGRAM [FLAG...] expects status 1, and one line on stderr that matches.
-refuses() {
-  local status=0
-  run "${@:2}" || status=$?
-  ((status == 1)) || fail "status $status, not 1"
-  [[ $(wc -l <"$err") == 1 ]] || fail "not one line on stderr"
-  grep -Eq -- "^$2: .*($1)" "$err" || fail "the error does not match: $1"
-}
-
-needs_no_nic() { ! compgen -G '/sys/class/infiniband/*' >/dev/null || skip "this host has a NIC"; }
-
-needs_softroce() { [[ ${GDRPC_SOFTROCE-} ]] || skip "runs inside tools/softroce"; }
 
 test_EchoesHostMemory() {
   serve
@@ -268,5 +226,4 @@ test_Lossy() {
   printed 'dropped [1-9]'
 }
 
-"test_$2"
-say "$2 passed"
+run_test "$2"
