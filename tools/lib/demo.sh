@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# demo.sh BIN: checked echo calls on the best hardware that works here.
+# demo.sh BIN: checked echo calls, a KV cache and a model, on the best hardware that works here.
 set -euo pipefail
 lib=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 # shellcheck source=tools/lib/common.sh
@@ -14,6 +14,21 @@ show() {
   with_echo_server "$bin" "$1" "$2" echo_client --size="$3" --count="$4" | tee "$scratch/shown"
 }
 
+# show_program PROGRAM [FLAG...] leaves out progress and logs, unless it fails.
+show_program() {
+  echo "\$ $*"
+  "$bin/$1" "${@:2}" 2>"$scratch/log" || die "$(<"$scratch/log")"
+}
+
+# show_jobs TRANSPORT MEMORY PAGES SCALE
+show_jobs() {
+  local both=("--transport=$1" "--memory=$2")
+  step "A KV cache's shuffled pages, with a third of the calls cancelled"
+  show_program kv_transfer "${both[@]}" --layers=12 --pages="$3" --page_size=4K --cancel=0.33
+  step "A model's weights, scaled down, to two receivers"
+  show_program weight_sync "${both[@]}" --receivers=2 --scale="$4"
+}
+
 showed_gpudirect() { grep -q gpudirect "$scratch/shown"; }
 
 if [[ ${2-} == --in-softroce ]]; then
@@ -21,6 +36,7 @@ if [[ ${2-} == --in-softroce ]]; then
   show rdma host 1M 4
   show rdma emulated 4M 4
   showed_gpudirect || die "the device attachments did not take the gpudirect path"
+  show_jobs rdma emulated 64 4096
   exit
 fi
 
@@ -36,12 +52,14 @@ step "TCP: host memory, then $device"
 show tcp host 64 1000
 show tcp host 1M 100
 show tcp "$memory" 16M 8
+show_jobs tcp "$memory" 1024 256
 
 if with_echo_server "$bin" rdma host echo_client --count=1 &>"$scratch/probe"; then
   step "RDMA on this machine's own NIC"
   show rdma host 64 1000
   show rdma host 1M 100
   if [[ $memory == cuda ]] && show rdma cuda 16M 8 && showed_gpudirect; then
+    show_jobs rdma cuda 1024 256
     step "Every byte was checked. RDMA and gpudirect ran on this machine's NIC and GPU."
     exit
   fi

@@ -6,8 +6,8 @@ lib=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 # shellcheck source=tools/lib/common.sh
 source "$lib/common.sh"
 readonly build=$1 bundle=$1/bundle limit_mib=48
-readonly programs=(bin/echo_server bin/echo_client bin/throughput bin/gpu_bench
-  test/bin/device_test test/bin/transport_test)
+readonly programs=(bin/echo_server bin/echo_client bin/throughput bin/kv_transfer
+  bin/weight_sync bin/gpu_bench test/bin/device_test test/bin/transport_test)
 # These must match the host's loader and its kernel driver.
 readonly hosts_own='/(ld-linux[^/]*|lib(c|m|dl|rt|pthread|cuda|nvidia-[^/]*)\.so[^/]*)$'
 

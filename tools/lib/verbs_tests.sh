@@ -21,6 +21,8 @@ done
 ((programs > 0)) || failures+=("(no test in $build/test/bin matches $filter)")
 
 step "The programs"
-"$lib/../../test/example/programs_test.sh" "$build" SoftRoce || failures+=(programs_test.sh)
+for script in "$lib"/../../test/example/*_test.sh; do
+  "$script" "$build" SoftRoce || failures+=("${script##*/}")
+done
 
 ((${#failures[@]} == 0)) || die "failed on soft-RoCE: ${failures[*]}"
