@@ -71,7 +71,7 @@ void Report(const Node& node, const Job& job, const DecodeResult& result) {
       job.layers, job.pages, FormatSize(job.page_size), node.memory_name));
   PrintLine(fmt::format("cancelled {} calls, {} in mid-transfer, and reused their pages at once",
                         result.cancelled, result.cancelled_mid_transfer));
-  PrintLine(fmt::format("{} in {:.3f} s: {:.3f} GB/s", FormatSize(bytes), seconds, gb_per_s));
+  PrintLine(fmt::format("{} in {:.3f} s: {:.3g} GB/s", FormatSize(bytes), seconds, gb_per_s));
   PrintLine(fmt::format("path: {}\nstaged bytes: {}", path, result.paths.staged_bytes()));
   if (!FLAGS_json) return;
   const nlohmann::ordered_json figures = {{"path", path},

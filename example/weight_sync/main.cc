@@ -43,7 +43,7 @@ void Report(const Node& node, const std::vector<Tensor>& tensors, const SendResu
       fmt::format("committed version {} on {} receiver(s): {} tensors from {} memory, each "
                   "checked on every receiver",
                   result.version, result.hops.size(), tensors.size(), node.memory_name));
-  PrintLine(fmt::format("{} in {:.3f} s: {:.3f} GB/s", FormatSize(bytes), seconds, gb_per_s));
+  PrintLine(fmt::format("{} in {:.3f} s: {:.3g} GB/s", FormatSize(bytes), seconds, gb_per_s));
 
   std::string from = "the sender";
   std::vector<std::string> paths;
