@@ -141,8 +141,9 @@ void EventLoop::Sleep() {
   if (WaitForDescriptors(static_cast<int>(wait.count()))) last_busy_ = now();
 }
 
-// `goal` is the latch that a driving caller waits for.
-void EventLoop::Turn(const Latch* goal) {
+// `goal` is the latch that a driving caller waits for. An exception must not reach that caller, who
+// would leave the loop with nobody to run it.
+void EventLoop::Turn(const Latch* goal) noexcept {
   bool busy = RunDue(Clock::now());
   if (goal != nullptr && goal->is_open()) {
     // A caller that keeps coming back with tasks that need no I/O must not starve the descriptors.

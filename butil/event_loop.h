@@ -92,7 +92,7 @@ class EventLoop final : public Scheduler {
 
   void OnPosted() override;
   void ThreadMain();
-  void Turn(const Latch* goal);
+  void Turn(const Latch* goal) noexcept;
   bool PollAll();
   bool WaitForDescriptors(int timeout_ms);
   void Sleep();

@@ -22,8 +22,9 @@ class Controller {
   Controller();
   Controller(const Controller&) = delete;
   Controller& operator=(const Controller&) = delete;
-  // Cancels a call in flight and waits for it to end. On an event loop it cannot wait: the response
-  // is then left alone, but the call's buffers are in use until its callback runs.
+  // Cancels a call in flight, and waits until its callback has returned. On an event loop it cannot
+  // wait: the response is then left alone, but the call's buffers are in use until its callback
+  // runs, and that must not use the controller.
   ~Controller();
 
   // From the start of the call. The default is RuntimeOptions::timeout; see also kNoTimeout.
@@ -55,7 +56,8 @@ class Controller {
   Path request_path() const;
   Path response_path() const;
 
-  // As if newly made.
+  // As if newly made. A call in flight ends as for the destructor; on an event loop, nothing else
+  // is then reset.
   void Reset();
 
  private:

@@ -21,7 +21,8 @@ struct RuntimeOptions {
   // value that cannot be read becomes the Runtime's status.
   RuntimeOptions();
 
-  // For calls that set none.
+  // For calls that set none. A server also gives up a transfer that has no deadline once nothing
+  // has moved for this long.
   std::chrono::nanoseconds timeout = std::chrono::seconds(30);
   // How long a peer gets to let go of an ended call's buffers before its connection is closed.
   std::chrono::nanoseconds grace = std::chrono::seconds(1);
@@ -40,7 +41,7 @@ struct RuntimeOptions {
   // A request or response message; with a stock brpc peer, the whole frame.
   size_t max_message_size = 64 * kMiB;
   size_t max_attachment_size = 64 * kGiB;
-  // Unsent messages on one connection, beyond which new calls fail with kOvercrowded.
+  // Unread replies on one connection, beyond which a server refuses its calls with kOvercrowded.
   size_t max_backlog = 64 * kMiB;
 
   // The largest piece in which an attachment moves.

@@ -45,10 +45,12 @@ Result<IOBuf> Runtime::Allocate(size_t size, Location location) {
   return core_->pools().Allocate(size, location);
 }
 
-Status Runtime::ReleaseAfter(StreamHandle stream, IOBuf buffer) {
+Status Runtime::ReleaseAfter(StreamHandle stream, IOBuf&& buffer) {
   GDRPC_RETURN_IF_ERROR(status());
-  return core_->AfterStream(
-      stream, [buffer = std::move(buffer)](const Status&) mutable { buffer.clear(); });
+  GDRPC_RETURN_IF_ERROR(
+      core_->AfterStream(stream, [kept = buffer](const Status&) mutable { kept.clear(); }));
+  buffer.clear();
+  return {};
 }
 
 Result<Registration> Runtime::Register(std::span<const MemoryRange> allocations) {

@@ -37,7 +37,7 @@ struct RuntimeStats {
 // Owns the event loops, NICs, GPUs and pools, and opens each only when it is first needed.
 // Thread-safe. A process may have several.
 //
-// Destroying it stops its servers and ends its calls with kStopping; not from a handler or
+// Destroying it stops its servers and ends its calls with kCancelled; not from a handler or
 // callback. Channels, servers, registrations and buffers may outlive it.
 class Runtime {
  public:
@@ -58,8 +58,9 @@ class Runtime {
   // dropped, so see ReleaseAfter if a kernel may still be using it.
   Result<IOBuf> Allocate(size_t size, Location location = Location::Host());
 
-  // Keeps `buffer` until the work now on `stream` has finished.
-  Status ReleaseAfter(StreamHandle stream, IOBuf buffer);
+  // Keeps `buffer` until the work now on `stream` has finished, or the runtime is destroyed. After
+  // a failure the caller still has it.
+  Status ReleaseAfter(StreamHandle stream, IOBuf&& buffer);
 
   // Registers the user's own host or device memory. Ranges need no alignment and may overlap other
   // registrations. One that a NIC cannot take is staged, and the path says why.

@@ -42,7 +42,7 @@ class Server {
   explicit Server(Runtime& runtime, const ServerOptions& options = {});
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
-  // Stops, with no time to drain. Not from a handler.
+  // Stop, with no time to drain. So in a handler or callback, other handlers may outlast it.
   ~Server();
 
   // `method` is "package.Service/Method". Start reports a malformed or repeated name. After Start

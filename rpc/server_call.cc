@@ -1,3 +1,5 @@
+#include <exception>
+
 #include <gdrpc/butil/error.h>
 #include <gdrpc/rpc/connection/served_call.h>
 #include <gdrpc/rpc/server_call.h>
@@ -61,7 +63,9 @@ Placement& Placement::operator=(Placement&& other) noexcept {
 
 Placement::~Placement() {
   if (!valid()) return;
-  Reject(Error(Code::kInternal, "the place hook of {} dropped the call unanswered", method()));
+  Reject(Error(
+      Code::kInternal, "the place hook of {} {}", method(),
+      std::uncaught_exceptions() != 0 ? "threw an exception" : "dropped the call unanswered"));
 }
 
 size_t Placement::attachment_size() const { return call_->attachment_size; }

@@ -32,7 +32,9 @@ class IncomingCall {
   // The caller has cancelled, its deadline has passed or its connection is gone.
   bool caller_left() const;
   // Runs `notify` once if the caller leaves before the answer: at once if it already has, else on
-  // an event loop, where it must not block. It replaces an earlier one.
+  // an event loop, where it must not block. It replaces an earlier one. Answering waits for a
+  // `notify` that is running, so do not answer while holding a lock that it takes. A handler that
+  // answers by returning has lost its local variables by then.
   void OnCallerLeft(std::function<void()> notify);
 
   // The memory that the answer names is read or written only after the work that is on this stream

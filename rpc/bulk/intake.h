@@ -55,6 +55,8 @@ class Intake {
 
   // The owner tells the peer.
   void Abort(const Status& why);
+  // Whether the destination is ready, so that the rest is up to the peer.
+  bool moving() const { return step_ == Step::kMoving; }
 
  private:
   enum class Step { kAllocating, kPreparing, kMoving, kFlushing };

@@ -8,6 +8,7 @@
 
 #include <gdrpc/rpc/bulk/intake.h>
 #include <gdrpc/rpc/bulk/shipment.h>
+#include <gdrpc/rpc/connection/id_table.h>
 
 namespace gdrpc {
 
@@ -75,7 +76,7 @@ class ClientCall {
   enum class Phase { kQueued, kSending, kAwaitingReply, kReceiving, kEnding };
   Phase phase = Phase::kQueued;
   uint64_t id = 0;
-  ClientCall* next_in_table = nullptr;
+  TableLinks<ClientCall> in_table;
   std::unique_ptr<Shipment> shipment;
   std::unique_ptr<Intake> intake;
   std::unique_ptr<Parcel> attachment_to_land;  // While the response message is landing.

@@ -106,6 +106,7 @@ void ClientConnection::OnShipped(ClientCall& call, const Status& status) {
 }
 
 void ClientConnection::OnCallFrame(const CallFrame& frame) {
+  if (frame.meta.is_request) return Break({Code::kConnectionFailed, "the server sent a request"});
   // If there is no such call, it ended early, and the server has been told.
   ClientCall* call = calls_.Find(frame.meta.correlation_id);
   if (call != nullptr &&
@@ -194,23 +195,25 @@ void ClientConnection::EndIfSettled(ClientCall& call) {
   if (call.shipment != nullptr || call.intake != nullptr) return;
   calls_.Remove(&call);
   call.End(std::move(call.status));
-  if (retiring_) Retire();
+  CloseIfStopping();
   CheckClosed();
 }
 
 void ClientConnection::EndAllCalls(const Status& why) {
   queued_.clear();
-  for (ClientCall* call : calls_.All()) Conclude(*call, why);
+  const Status cause =
+      server_stopping_ ? WithContext("the server stopped before the call ended", why) : why;
+  for (ClientCall* call : calls_.All()) Conclude(*call, cause);
 }
 
-void ClientConnection::Retire() {
-  retiring_ = true;
-  if (calls_.empty()) Close({Code::kStopping, "the connection was closed"});
+void ClientConnection::CloseIfStopping() {
+  if (server_stopping_ && calls_.empty()) Close({Code::kStopping, "the server has stopped"});
 }
 
 bool ClientConnection::OnControlFrame(const Frame& frame) {
   if (!IsControl(frame, ControlType::kGoodbye)) return false;
-  Retire();
+  server_stopping_ = true;
+  CloseIfStopping();
   return true;
 }
 

@@ -14,11 +14,9 @@ class ClientConnection final : public Connection, public CallHolder {
   ClientConnection(Environment environment, Link link, std::optional<Location> device_landing,
                    std::function<void()> on_closed);
 
-  bool accepts_calls() const { return !failed() && !retiring_; }
+  bool accepts_calls() const { return !failed() && !server_stopping_; }
   // The call has begun, and the connection accepts calls.
   void Start(ClientCall& call);
-  // Closes once the calls in flight have ended.
-  void Retire();
 
   void EndEarly(ClientCall& call, const Status& why) override;
   std::string DescribeWait(const ClientCall& call) const override;
@@ -38,12 +36,13 @@ class ClientConnection final : public Connection, public CallHolder {
   void Land(ClientCall& call, Intake::Order order, Tally& tally, IOBuf& result);
   void Conclude(ClientCall& call, const Status& outcome);
   void EndIfSettled(ClientCall& call);
+  void CloseIfStopping();
 
   IdTable<ClientCall> calls_;
   uint64_t last_id_ = 0;
   std::deque<ClientCall*> queued_;  // Waiting for the outbox to shrink.
   Timer queue_check_;
-  bool retiring_ = false;
+  bool server_stopping_ = false;
 };
 
 }  // namespace gdrpc

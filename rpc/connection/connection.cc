@@ -66,7 +66,13 @@ Status Connection::OnGrants(Bytes body) {
   return body.empty() ? Status() : Status(Code::kConnectionFailed, "the peer sent half a grant");
 }
 
+void Connection::OnChunksSent(size_t count) {
+  chunks_moved_ += count;
+  lane_.sender.OnChunksSent(count);
+}
+
 void Connection::OnChunkReceived(uint32_t tag, size_t length) {
+  ++chunks_moved_;
   if (const Status status = lane_.receiver.OnChunk(tag, length); !status.ok()) Break(status);
 }
 

@@ -47,6 +47,12 @@ class Connection : public Transport::Listener {
   BulkLane& lane() { return lane_; }
   size_t backlog() const { return transport_->outbox().size(); }
 
+  // Sent and received, so far.
+  uint64_t chunks_moved() const { return chunks_moved_; }
+
+  // Closes because of what the transport or the peer did.
+  void Break(const Status& why);
+
   // These do nothing once the connection has failed.
   void SendCallFrame(Meta& meta, IOBuf& message, IOBuf& attachment);
   void SendCallFrame(Meta& meta, IOBuf& message, IOBuf& attachment, const Cargo& cargo);
@@ -58,12 +64,11 @@ class Connection : public Transport::Listener {
   }
 
  private:
-  void OnChunksSent(size_t count) final { lane_.sender.OnChunksSent(count); }
+  void OnChunksSent(size_t count) final;
   void OnChunkReceived(uint32_t tag, size_t length) final;
   void OnFailed(const Status& status) final { Break(status); }
   void OnDrained() final;
 
-  void Break(const Status& why);
   Status OnGrants(Bytes body);
   void Pump();
 
@@ -74,6 +79,7 @@ class Connection : public Transport::Listener {
   Deferred report_closed_;
   BulkLane lane_;
   Status failure_;
+  uint64_t chunks_moved_ = 0;
   bool drained_ = false;
 };
 

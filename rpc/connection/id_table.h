@@ -2,12 +2,17 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <utility>
 #include <vector>
 
 namespace gdrpc {
 
-// Finds calls by their `id`, chained through their `next_in_table`, so that adding one allocates
+template <typename T>
+struct TableLinks {
+  T* next = nullptr;
+  T** from = nullptr;  // The pointer that points to this item.
+};
+
+// Finds calls by their `id`, chained through their `in_table`, so that adding one allocates
 // nothing. It does not own them. Ids may repeat, as a stock peer's can.
 template <typename T>
 class IdTable {
@@ -16,27 +21,27 @@ class IdTable {
 
   void Add(T* item) {
     if (++size_ > buckets_.size()) Grow();
-    item->next_in_table = std::exchange(Bucket(item->id), item);
+    Link(item);
   }
 
   // The item must be in the table.
   void Remove(T* item) {
-    T** link = &Bucket(item->id);
-    while (*link != item) link = &(*link)->next_in_table;
-    *link = item->next_in_table;
+    const TableLinks<T> links = item->in_table;
+    *links.from = links.next;
+    if (links.next != nullptr) links.next->in_table.from = links.from;
     --size_;
   }
 
   T* Find(uint64_t id) {
     T* item = empty() ? nullptr : Bucket(id);
-    while (item != nullptr && item->id != id) item = item->next_in_table;
+    while (item != nullptr && item->id != id) item = item->in_table.next;
     return item;
   }
 
   std::vector<T*> All() const {
     std::vector<T*> all;
     for (T* item : buckets_) {
-      for (; item != nullptr; item = item->next_in_table) all.push_back(item);
+      for (; item != nullptr; item = item->in_table.next) all.push_back(item);
     }
     return all;
   }
@@ -44,11 +49,18 @@ class IdTable {
  private:
   T*& Bucket(uint64_t id) { return buckets_[id * 0x9e3779b97f4a7c15 >> (64 - bits_)]; }
 
+  void Link(T* item) {
+    T*& first = Bucket(item->id);
+    item->in_table = {first, &first};
+    if (first != nullptr) first->in_table.from = &item->in_table.next;
+    first = item;
+  }
+
   void Grow() {
     const std::vector<T*> all = All();
     bits_ += 2;
     buckets_.assign(size_t{1} << bits_, nullptr);
-    for (T* item : all) item->next_in_table = std::exchange(Bucket(item->id), item);
+    for (T* item : all) Link(item);
   }
 
   std::vector<T*> buckets_;

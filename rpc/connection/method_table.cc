@@ -26,6 +26,15 @@ Status MethodTable::Add(std::string_view full_name, Server::Handler handler,
   return {};
 }
 
+void MethodTable::DropFunctions() {
+  for (auto& service : services_) {
+    for (auto& [name, method] : service.second) {
+      method.handler = nullptr;
+      method.place = nullptr;
+    }
+  }
+}
+
 Result<const Method*> MethodTable::Find(std::string_view service, std::string_view name) const {
   const Service* methods = nullptr;
   if (const auto full = services_.find(service); full != services_.end()) {

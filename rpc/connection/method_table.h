@@ -27,6 +27,10 @@ class MethodTable {
   // By brpc's rules, which also take a service's name without its package.
   Result<const Method*> Find(std::string_view service, std::string_view name) const;
 
+  // Once no handler can run any more. One that holds a deferred call would otherwise keep the call,
+  // and the call this table.
+  void DropFunctions();
+
  private:
   using Service = std::map<std::string, Method, std::less<>>;
 

@@ -31,9 +31,7 @@ ServedCall::ServedCall(std::shared_ptr<const ServerSession> session, const Metho
       id(id),
       flags(flags),
       deadline(deadline),
-      timer([this] {
-        connection->Abandon(*this, {Code::kDeadlineExceeded, "the deadline passed at the server"});
-      }) {}
+      timer([this] { connection->OnTimer(*this); }) {}
 
 bool ServedCall::Hand(Executor& workers) {
   errand_ = phase == Phase::kPlacing ? Errand::kRunPlace : Errand::kRunHandler;
@@ -153,13 +151,9 @@ void ServedCall::OnCallerLeft(std::function<void()> notify) {
 }
 
 void ServedCall::MarkCallerLeft() {
-  std::function<void()> notify;
-  {
-    const std::lock_guard lock(mutex_);
-    left_.store(true, std::memory_order_release);
-    notify.swap(on_left_);
-  }
-  if (notify) notify();
+  const std::lock_guard lock(mutex_);
+  left_.store(true, std::memory_order_release);
+  if (on_left_) std::exchange(on_left_, nullptr)();
 }
 
 }  // namespace gdrpc

@@ -8,6 +8,7 @@
 
 #include <gdrpc/rpc/bulk/intake.h>
 #include <gdrpc/rpc/bulk/shipment.h>
+#include <gdrpc/rpc/connection/id_table.h>
 #include <gdrpc/rpc/connection/method_table.h>
 #include <gdrpc/rpc/connection/recycled.h>
 
@@ -52,8 +53,9 @@ class ServedCall final : public Task, public Recycled<ServedCall> {
   enum class Phase { kLandingMessage, kPlacing, kLandingAttachment, kHandling, kReplying };
   Phase phase = Phase::kLandingMessage;
   Status abandoned;  // Why nothing more will be sent.
-  ServedCall* next_in_table = nullptr;
-  Timer timer;
+  TableLinks<ServedCall> in_table;
+  Timer timer;  // For the deadline or, without one, for a transfer that stands still.
+  uint64_t chunks_seen = 0;
   std::unique_ptr<Parcel> attachment_to_land;
   std::unique_ptr<Intake> intake;
   std::unique_ptr<Shipment> shipment;
@@ -85,8 +87,8 @@ class ServedCall final : public Task, public Recycled<ServedCall> {
 
   Errand errand_ = Errand::kRunHandler;
   std::atomic<bool> left_{false};
-  bool watching_ = false;  // The user's: on_left_ may be set.
-  std::mutex mutex_;
+  bool watching_ = false;       // The user's: on_left_ may be set.
+  std::recursive_mutex mutex_;  // Held while on_left_ runs, which may itself answer.
   std::function<void()> on_left_;
 };
 

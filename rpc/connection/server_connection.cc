@@ -104,6 +104,7 @@ void ServerConnection::Land(ServedCall& call, Intake::Order order, Tally& tally,
     const std::unique_ptr<Parcel> attachment = std::move(call.attachment_to_land);
     OnMessage(call, std::move(*attachment));
   };
+  WatchForStall(call);
   call.intake = std::make_unique<Intake>(
       lane(), std::move(order), tally,
       Intake::Events{[this, &call](const Status& why) { Abandon(call, why); }, ended});
@@ -128,6 +129,7 @@ void ServerConnection::OnReplied(ServedCall& call) {
     SendReply(call, reply.message, reply.attachment, nullptr);
     return RemoveIfSettled(call);
   }
+  WatchForStall(call);
   call.shipment = std::make_unique<Shipment>(
       lane(), std::move(reply), call.uncounted,
       Shipment::Events{[this, &call](IOBuf& message, IOBuf& attachment, Cargo& cargo) {
@@ -160,6 +162,26 @@ void ServerConnection::SendError(uint64_t id, const Status& error, bool handler_
   SendCallFrame(meta, none, none);
 }
 
+// A call with no deadline must not let a frozen client keep memory for ever.
+void ServerConnection::WatchForStall(ServedCall& call) {
+  if (call.deadline != TimePoint::max()) return;
+  call.chunks_seen = chunks_moved();
+  call.timer.Start(loop(), After(loop().now(), session_->environment.options().timeout));
+}
+
+void ServerConnection::OnTimer(ServedCall& call) {
+  if (call.deadline != TimePoint::max()) {
+    return Abandon(call, {Code::kDeadlineExceeded, "the deadline passed at the server"});
+  }
+  if (call.intake == nullptr && call.shipment == nullptr) return;
+  const bool moving = call.intake != nullptr ? call.intake->moving() : call.shipment->moving();
+  if (!moving || call.chunks_seen != chunks_moved()) return WatchForStall(call);
+  Abandon(call, Error(Code::kDeadlineExceeded,
+                      "the server gave the call up after {} in which no byte moved",
+                      FormatDuration(session_->environment.options().timeout)));
+}
+
+// Gives the call up, and tells the caller why.
 void ServerConnection::Abandon(ServedCall& call, const Status& why) {
   if (!call.abandoned.ok()) return;
   SendError(call.id, why, call.phase >= Phase::kHandling);

@@ -20,8 +20,7 @@ class ServerConnection final : public Connection {
   // For ServedCall.
   void OnPlaced(ServedCall& call);
   void OnReplied(ServedCall& call);
-  // Gives the call up, and tells the caller why.
-  void Abandon(ServedCall& call, const Status& why);
+  void OnTimer(ServedCall& call);
 
  private:
   void OnCallFrame(const CallFrame& frame) override;
@@ -36,6 +35,8 @@ class ServerConnection final : public Connection {
   void Hand(ServedCall& call, ServedCall::Phase phase);
   void SendReply(ServedCall& call, IOBuf& message, IOBuf& attachment, Cargo* cargo);
   void SendError(uint64_t id, const Status& error, bool handler_may_have_run);
+  void WatchForStall(ServedCall& call);
+  void Abandon(ServedCall& call, const Status& why);
   void Drop(ServedCall& call, const Status& why);
   void RemoveIfSettled(ServedCall& call);
   void CheckDrained();

@@ -9,8 +9,6 @@ namespace {
 constexpr Duration kFirstRedialDelay = std::chrono::milliseconds(10);
 constexpr Duration kLongestRedialDelay = std::chrono::seconds(1);
 
-Status Closed() { return {Code::kStopping, "the runtime has been destroyed"}; }
-
 }  // namespace
 
 std::shared_ptr<ChannelCore> ChannelCore::Open(std::shared_ptr<RuntimeCore> runtime,
@@ -42,7 +40,7 @@ Status ChannelCore::Init(std::string_view address) {
 }
 
 void ChannelCore::Start(ClientCall& call) {
-  if (closing_) return call.End(Closed());
+  if (closing_) return call.End(RuntimeGone());
   if (!connections_.empty() && connections_.back()->accepts_calls()) {
     return connections_.back()->Start(call);
   }
@@ -102,9 +100,9 @@ void ChannelCore::Close() {
   redial_.Stop();
   if (dialer_ != nullptr) dialer_->Cancel();
   dialer_.reset();
-  EndWaiting(Closed());
+  EndWaiting(RuntimeGone());
   for (const std::unique_ptr<ClientConnection>& connection : connections_)
-    connection->Close(Closed());
+    connection->Close(RuntimeGone());
   CheckClosed();
 }
 

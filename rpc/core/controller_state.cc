@@ -1,3 +1,7 @@
+#include <exception>
+
+#include <glog/logging.h>
+
 #include <gdrpc/rpc/core/channel_core.h>
 #include <gdrpc/rpc/core/controller_state.h>
 
@@ -8,14 +12,15 @@ Status Busy() {
   return {Code::kInvalidArgument, "the Controller already has a call in flight: use one for each"};
 }
 Status Cancelled() { return {Code::kCancelled, "the call was cancelled"}; }
-Status RuntimeGone() { return {Code::kStopping, "the runtime has been destroyed"}; }
 
 }  // namespace
 
-bool ControllerState::Claim(const ChannelPtr& channel, ResponseSlot slot) {
+bool ControllerState::Claim(const ChannelPtr& channel, ResponseSlot slot, bool blocking) {
   const std::lock_guard lock(mutex_);
   if (stage_ == Stage::kInFlight) return false;
-  if (stage_ == Stage::kEnded) cancelled_.store(false, std::memory_order_relaxed);
+  if (stage_ == Stage::kEnded) cancelled_.store(settling_, std::memory_order_relaxed);
+  blocking_ = blocking;
+  if (!blocking) callbacks_due_.fetch_add(1, std::memory_order_relaxed);
   ended_.Reset();
   stage_ = Stage::kInFlight;
   ++generation_;
@@ -62,8 +67,7 @@ Status ControllerState::Prepare(ChannelCore& channel, std::optional<std::string_
 Status ControllerState::CallAndWait(const ChannelPtr& channel,
                                     std::optional<std::string_view> method_name,
                                     const RequestView& request_view, ResponseSlot slot) {
-  if (!Claim(channel, slot)) return Busy();
-  blocking_ = true;
+  if (!Claim(channel, slot, true)) return Busy();
   refusal_ = Prepare(*channel, method_name, request_view);
   if (refusal_.ok() && Scheduler::AnyIsCurrent()) {
     refusal_ = {Code::kInvalidArgument,
@@ -84,8 +88,7 @@ Status ControllerState::CallAndWait(const ChannelPtr& channel,
 void ControllerState::CallThen(const ChannelPtr& channel, std::string_view method_name,
                                const RequestView& request_view, ResponseSlot slot,
                                Channel::Callback done) {
-  if (!Claim(channel, slot)) return done ? done(Busy()) : void();
-  blocking_ = false;
+  if (!Claim(channel, slot, false)) return done ? done(Busy()) : void();
   done_ = std::move(done);
   refusal_ = Prepare(*channel, method_name, request_view);
   EventLoop* loop = channel->loop();
@@ -110,9 +113,10 @@ void ControllerState::OnEnded() {
   ChannelPtr channel;
   Channel::Callback done;
   Status outcome;
+  const bool blocking = blocking_;
   {
     const std::lock_guard lock(mutex_);
-    if (!blocking_) {
+    if (!blocking) {
       if (status.ok()) status = slot_.Fill(std::move(response));
       if (!status.ok()) response_attachment.clear();
       outcome = status;
@@ -123,8 +127,21 @@ void ControllerState::OnEnded() {
     stage_ = Stage::kEnded;
     ended_.Open();
   }
-  if (done) done(outcome);
+  if (!blocking) RunCallback(done, outcome);
   DropReference();
+}
+
+void ControllerState::RunCallback(const Channel::Callback& done, const Status& outcome) {
+  const ControllerState* outer = std::exchange(in_callback_of_, this);
+  try {
+    if (done) done(outcome);
+  } catch (const std::exception& error) {
+    LOG(ERROR) << "gdrpc: a call's callback threw an exception: " << error.what();
+  } catch (...) {
+    LOG(ERROR) << "gdrpc: a call's callback threw an exception";
+  }
+  in_callback_of_ = outer;
+  if (callbacks_due_.fetch_sub(1) == 1) callbacks_due_.notify_all();
 }
 
 void ControllerState::Cancel() {
@@ -152,16 +169,22 @@ void ControllerState::CancelOnLoop(uint64_t generation) {
   holder->EndEarly(*this, Cancelled());
 }
 
-// Ends a call in flight, leaving its response alone. False if that cannot be waited for.
+// Ends a call in flight, leaving its response alone, and waits for its callback to return. False if
+// a call is still in flight, because this thread cannot wait.
 bool ControllerState::Settle() {
+  if (callbacks_due_.load(std::memory_order_acquire) == 0) return true;
+  const bool can_wait = !Scheduler::AnyIsCurrent() && in_callback_of_ != this;
   {
     const std::lock_guard lock(mutex_);
-    if (stage_ != Stage::kInFlight) return true;
+    if (!can_wait && stage_ != Stage::kInFlight) return true;
+    settling_ = can_wait;
     slot_ = {};
   }
   Cancel();
-  if (Scheduler::AnyIsCurrent()) return false;
-  ended_.Wait();
+  if (!can_wait) return false;
+  while (const int due = callbacks_due_.load()) callbacks_due_.wait(due);
+  const std::lock_guard lock(mutex_);
+  settling_ = false;
   return true;
 }
 

@@ -37,12 +37,13 @@ class ControllerState final : public ClientCall, public Task, public Recycled<Co
  private:
   enum class Stage { kUnused, kInFlight, kEnded };
 
-  bool Claim(const ChannelPtr& channel, ResponseSlot slot);
+  bool Claim(const ChannelPtr& channel, ResponseSlot slot, bool blocking);
   Status Prepare(ChannelCore& channel, std::optional<std::string_view> method_name,
                  const RequestView& request_view);
   void Run() override;
   void OnEnded() override;
   void CancelOnLoop(uint64_t generation);
+  void RunCallback(const Channel::Callback& done, const Status& outcome);
   bool Settle();
   void ClearOutcome();
 
@@ -57,8 +58,12 @@ class ControllerState final : public ClientCall, public Task, public Recycled<Co
   uint64_t generation_ = 0;
   ChannelPtr channel_;  // While in flight.
   ResponseSlot slot_;
-  bool began_ = false;  // Only the call's loop sets it.
+  bool began_ = false;     // Only the call's loop sets it.
+  bool settling_ = false;  // A call that a callback starts now is cancelled too.
   std::atomic<bool> cancelled_{false};
+  std::atomic<int> callbacks_due_{0};  // Counts from a call's start until its callback returns.
+
+  static inline thread_local const ControllerState* in_callback_of_ = nullptr;
 };
 
 }  // namespace gdrpc

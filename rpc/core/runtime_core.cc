@@ -37,9 +37,7 @@ void RuntimeCore::Shutdown() {
   gpus_.Shutdown();
 }
 
-Status RuntimeCore::CheckOpen() const {
-  return stopping_ ? Status(Code::kStopping, "the runtime has been destroyed") : status_;
-}
+Status RuntimeCore::CheckOpen() const { return stopping_ ? RuntimeGone() : status_; }
 
 Result<std::shared_ptr<EventLoop>> RuntimeCore::NextClientLoop() {
   const std::lock_guard lock(mutex_);

@@ -16,6 +16,9 @@
 
 namespace gdrpc {
 
+// Not kStopping, upon which a caller rightly tries again.
+inline Status RuntimeGone() { return {Code::kCancelled, "the runtime has been destroyed"}; }
+
 // A channel or server, which the runtime keeps until it has closed. Thread-safe.
 class Tenant {
  public:

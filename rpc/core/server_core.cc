@@ -144,13 +144,18 @@ void ServerCore::Join() {
   for (const std::unique_ptr<ServerShard>& shard : shards_) shard->WaitUntilEmpty();
   workers_.Stop();
   for (const std::unique_ptr<ServerShard>& shard : shards_) shard->loop().Stop();
+  methods_->DropFunctions();
 }
 
 void ServerCore::Stop(Duration drain) {
   BeginStop(drain);
-  if (Scheduler::AnyIsCurrent() || workers_.IsCurrent()) return;
-  Join();
-  runtime_->Dismiss(this);
+  const auto finish = [self = shared_from_this()] {
+    self->Join();
+    self->runtime_->Dismiss(self.get());
+  };
+  if (!Scheduler::AnyIsCurrent() && !workers_.IsCurrent()) return finish();
+  // If this is refused, the runtime is shutting down, and joins the server itself.
+  if (!finishing_.exchange(true)) runtime_->chores().Post(finish);
 }
 
 }  // namespace gdrpc

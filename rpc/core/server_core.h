@@ -48,6 +48,7 @@ class ServerCore final : public Tenant,
   std::string address_;
   std::vector<std::unique_ptr<ServerShard>> shards_;  // Fixed once started.
   std::mutex joining_;
+  std::atomic<bool> finishing_{false};
 
   UniqueFd listener_;
   Timer accept_pause_;

@@ -42,8 +42,15 @@ Dialer::Dialer(const LinkContext& context, HostPort server, TransportKind transp
 void Dialer::Cancel() {
   Handshake::Cancel();
   StopConnecting();
+  DropPair();
+}
+
+void Dialer::DropPair() {
   probe_timer_.Stop();
-  offered_.reset();
+  DropRdma();
+  // Destroying an endpoint blocks.
+  if (offered_ != nullptr)
+    context_.environment.services->chores().Post([unused = std::move(offered_)] {});
 }
 
 void Dialer::Finish(Result<Link> outcome) {
@@ -111,7 +118,7 @@ void Dialer::OnFdReady(uint32_t /*epoll_events*/) {
 
 void Dialer::OnTcpFrame(const Frame& frame) {
   CallFrame reply;
-  if (frame.kind != FrameKind::kCall || !ReadCallFrame(frame, reply) ||
+  if (frame.kind != FrameKind::kCall || !ReadCallFrame(frame, reply) || reply.meta.is_request ||
       reply.meta.correlation_id != call_id_ ||
       (step_ != Step::kOpening && step_ != Step::kTrying)) {
     return AddressFailed({Code::kUnreachable, "the server sent a frame that was not asked for"});
@@ -248,9 +255,7 @@ void Dialer::OnRdmaFrame(const Frame& frame) {
 }
 
 void Dialer::PairFailed(const Status& why) {
-  probe_timer_.Stop();
-  offered_.reset();
-  DropRdma();
+  DropPair();
   Append(pair_errors_, fmt::format("{}: {}", pairs_[next_pair_ - 1].name, why.message()));
   TryNextPair();
 }

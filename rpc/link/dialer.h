@@ -46,6 +46,7 @@ class Dialer final : public Handshake, private FdWatcher {
   void Offer(Result<EndpointPtr> endpoint);
   void OnServerEndpoint(const CallFrame& reply);
   void Probe(Result<EndpointPtr> endpoint, const wire::RdmaEndpoint& peer);
+  void DropPair();
   void PairFailed(const Status& why);
   void SettleForTcp(std::string_view why_not_rdma, bool server_waits);
   void Finish(Result<Link> outcome);

@@ -27,11 +27,11 @@ void Tune(int socket) {
   Set(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   // Bytes that wait in the kernel cannot be passed by a small call.
   Set(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 512 << 10);
-  // An idle connection notices in 30 s that the other machine has gone.
+  // Idle or not, a connection notices in 30 s that the other machine has gone.
+  Set(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 30'000);
   Set(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   Set(socket, IPPROTO_TCP, TCP_KEEPIDLE, 10);
   Set(socket, IPPROTO_TCP, TCP_KEEPINTVL, 5);
-  Set(socket, IPPROTO_TCP, TCP_KEEPCNT, 4);
 }
 
 }  // namespace

@@ -169,6 +169,99 @@ TEST_P(TransportTest, DestroyingAControllerEndsItsCall) {
   EXPECT_EQ(released, 1);
 }
 
+// The callback uses the controller, even for another call, while its destructor waits.
+TEST_P(TransportTest, AControllerOutlivesItsCallback) {
+  Start();
+  std::vector<Code> seen;
+  std::function<void(const Status&)> again;
+  {
+    Controller call;
+    again = [&](const Status&) {
+      seen.push_back(call.status().code());
+      if (seen.size() < 3) channel().Call(kEcho, call, "", nullptr, again);
+    };
+    channel().Call(kHold, call, "", nullptr, again);
+    ASSERT_TRUE(Eventually([&] { return calls.size() == 1; }));
+  }
+  EXPECT_EQ(seen, std::vector(3, Code::kCancelled));
+}
+
+TEST_P(TransportTest, ACallbackMayThrowOrDestroyControllers) {
+  Start();
+  auto other = std::make_unique<Controller>();
+  std::string untouched = "untouched";
+  Inbox<Status> ended;
+  channel().Call(kHold, *other, "", &untouched, [&](const Status& status) { ended.Put(status); });
+  const ServerCall held = calls.Take();
+  auto own = std::make_unique<Controller>();
+  channel().Call(kEcho, *own, "", nullptr, [&](const Status&) {
+    own.reset();
+    other.reset();
+    throw std::runtime_error("from a test's callback");
+  });
+  EXPECT_FAILS(ended.Take(), Code::kCancelled);
+  EXPECT_EQ(untouched, "untouched");
+  EXPECT_TRUE(Echoes(1, kHost));
+}
+
+TEST_P(TransportTest, ResetForgetsSettingsAndResults) {
+  Start();
+  Controller call;
+  ASSERT_TRUE(Echoes(call, IOBuf(Pattern(1, 10)), 1));
+  call.set_timeout(0s);
+  EXPECT_FAILS(channel().Call(kEcho, call, "", nullptr), Code::kDeadlineExceeded);
+  call.receive_into(Must(IOBuf::Allocate(5)));
+  call.Reset();
+  EXPECT_OK(call.status());
+  EXPECT_EQ(call.response_path().ToString(), "none");
+  EXPECT_TRUE(Echoes(call, IOBuf(Pattern(2, 10)), 2));
+}
+
+TEST_P(TransportTest, AHandlerWaitingForAWorkerIsSkippedOnceItsCallerLeaves) {
+  serving_options.max_workers = 1;
+  Stall busy;
+  add_methods = [&](Server& server) {
+    server.Handle("test.Busy/Work", [wait = busy.Waiter()](ServerCall&) {
+      wait();
+      return Status();
+    });
+  };
+  Start();
+  AsyncCall first;
+  AsyncCall second;
+  first.Start(channel(), "test.Busy/Work");
+  busy.WaitUntilHeld();
+  second.Start(channel(), kHold);
+  Controller barrier;
+  ASSERT_OK(channel().Call(kEchoOnLoop, barrier, "", nullptr));
+  second.Cancel();
+  EXPECT_FAILS(second.Wait(), Code::kCancelled);
+  ASSERT_OK(channel().Call(kEchoOnLoop, barrier, "", nullptr));
+  busy.Open();
+  EXPECT_OK(first.Wait());
+  EXPECT_TRUE(Echoes(1, kHost));
+  EXPECT_EQ(calls.size(), 0);
+}
+
+// The drain runs out, since a handler has kept a call in its own captures.
+TEST_P(TransportTest, AHandlerMayStopItsServer) {
+  auto kept = std::make_shared<ServerCall>();
+  const std::weak_ptr<ServerCall> watch = kept;
+  add_methods = [&](Server& stoppable) {
+    stoppable.Handle("test.Admin/Stop",
+                     [this, &stoppable, kept = std::move(kept)](ServerCall& call) {
+                       *kept = call.Defer();
+                       stoppable.Stop(slow() ? 3s : 300ms);
+                       return Status();
+                     });
+  };
+  Start();
+  Controller call;
+  EXPECT_FAILS(channel().Call("test.Admin/Stop", call, "", nullptr), Code::kConnectionFailed,
+               "the server stopped");
+  EXPECT_TRUE(Eventually([&] { return watch.expired(); }));
+}
+
 // One handler blocks and another makes a nested call, while other calls on the connection go on.
 TEST_P(TransportTest, W5_SlowHandlersHoldUpNoOtherCall) {
   Stall sleeper;
@@ -307,10 +400,10 @@ TEST_P(TransportTest, ChannelsAndBuffersOutliveTheirRuntime) {
   DestroyClientRuntime();
 
   EXPECT_TRUE(call.ended());
-  EXPECT_FAILS(call.Wait(), Code::kStopping);
-  EXPECT_FAILS(channel().Call(kEcho, call, "", nullptr), Code::kStopping);
+  EXPECT_FAILS(call.Wait(), Code::kCancelled);
+  EXPECT_FAILS(channel().Call(kEcho, call, "", nullptr), Code::kCancelled);
   call.Start(channel(), kEcho);
-  EXPECT_FAILS(call.Wait(), Code::kStopping);
+  EXPECT_FAILS(call.Wait(), Code::kCancelled);
   EXPECT_TRUE(Holds(earlier.response_attachment(), 3, kMiB));
 }
 

@@ -175,7 +175,9 @@ TEST_P(TransportTest, AFrozenSenderCannotKeepADestination) {
   EXPECT_TRUE(Holds(destination, kCanary, size));
 }
 
+// One call has a deadline. The other has none, and is given up when nothing moves.
 TEST_P(TransportTest, AFrozenClientCannotKeepAServersMemory) {
+  server_options.timeout = slow() ? 4s : 500ms;
   server_options.grace = slow() ? 3s : 200ms;
   Start();
   ASSERT_OK(channel().WaitReady());
@@ -185,7 +187,7 @@ TEST_P(TransportTest, AFrozenClientCannotKeepAServersMemory) {
   AsyncCall fetch;
   push.request_attachment() = Must(client().Allocate(memory.size, kDevice));
   for (AsyncCall* call : {&push, &fetch}) {
-    call->set_timeout(slow() ? 8s : 1s);
+    call->set_timeout(call == &fetch ? kNoTimeout : slow() ? 8s : 2s);
     call->Start(channel(), call == &push ? kPlace : kHold);
   }
   Placement placement = placements.Take();

@@ -315,6 +315,12 @@ TEST_F(StockServerTest, AServerThatIsSilentOrSpeaksHttpIsUnreachable) {
   RawSocket socket = listener_.Accept();
   socket.Write("HTTP/1.1 400 Bad Request\r\n\r\n");
   EXPECT_FAILS(call.Wait(), Code::kUnreachable, "another protocol");
+
+  // A port that echoes bytes would otherwise answer every call with its own request.
+  call.Start(channel_, "a.S/M");
+  RawSocket mirror = listener_.Accept();
+  mirror.Write(mirror.ReadCall().Encode());
+  EXPECT_FAILS(call.Wait(), Code::kUnreachable, "not asked for");
 }
 
 }  // namespace

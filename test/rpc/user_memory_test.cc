@@ -54,7 +54,7 @@ TEST_P(TransportTest, M5_AReusedAddressSendsItsNewBytes) {
   ASSERT_TRUE(Echoes(50'000, kDevice));
   Device& device = *Must(client().OpenDevice());
   const size_t free_memory = Must(device.FreeMemory());
-  const size_t descriptors = CountDescriptors();
+  size_t descriptors = 0;
   Controller call;
   std::byte* previous = nullptr;
   int reuses = 0;
@@ -64,6 +64,7 @@ TEST_P(TransportTest, M5_AReusedAddressSendsItsNewBytes) {
     const Registration registration = Must(client().Register(memory.data, memory.size));
     ASSERT_TRUE(Echoes(call, Fill(View(client(), memory), round), round));
     ASSERT_TRUE(IsBestPath(call.request_path(), kDevice));
+    if (round == 0) descriptors = CountDescriptors();  // A driver opens some on first use.
   }
   EXPECT_GT(reuses, 0);
   // Another process may be using a real GPU.
