@@ -82,7 +82,7 @@ void Call::Plan() {
   world_.Check(method.Assign(unknown ? "sim.S/Unknown" : name).ok(), "a method's name is refused");
 
   const bool unanswered = placing_ == Placing::kNever || answer_ == Answer::kNever;
-  timeout = setting_.ample_timeout;
+  timeout = random.OneIn(6) ? kNoTimeout : setting_.client.options().timeout;
   if (unanswered || random.OneIn(8)) {
     timeout = Duration(1) + 2 * world_.SomeTime();
     fair_failures_.push_back(Code::kDeadlineExceeded);
@@ -117,7 +117,11 @@ void Call::Start(ClientConnection& connection) {
   Plan();
   started_ = true;
   ++world_.count.calls;
-  give_up_at_ = deadline = world_.now() + timeout;
+  give_up_at_ = deadline = After(world_.now(), timeout);
+  // Nothing else ends such a call if its peer has vanished.
+  if (timeout == kNoTimeout && setting_.connection_may_fail) {
+    CancelAt(world_.now() + 2 * client.options().timeout);
+  }
 
   const auto first = static_cast<std::byte>(index_);
   request.message.append(&first, 1);
@@ -212,6 +216,7 @@ void Call::JudgeSuccess() {
 
   Coverage& count = world_.count;
   ++count.successes;
+  count.successes_with_no_deadline += timeout == kNoTimeout ? 1 : 0;
   count.direct_successes += direct_ && received.device_here ? 1 : 0;
   count.bulk_messages += !setting_.stock && response.size() > kMaxMessageInFrame ? 1 : 0;
   count.successes_beside_a_cancel += setting_.cancels != 0 ? 1 : 0;
@@ -279,6 +284,8 @@ void Call::Decide(Placement placement) {
     world_.Check(!why.ok(), "the place hook of call {} was told of a failure with no cause",
                  index_);
     ++failure_reports_;
+    const bool stalled = timeout == kNoTimeout && why.code() == Code::kDeadlineExceeded;
+    world_.count.stalled_requests += stalled ? 1 : 0;
     ++world_.count.placement_failures;
     request_destination_.Reclaim("on_failure ran");
   };

@@ -21,8 +21,6 @@ struct Setting {
   // Something may happen to the connection that gives any call the right to fail.
   bool connection_may_fail;
   bool server_drains;
-  // Long enough for every call, on a sound connection.
-  Duration ample_timeout;
 
   size_t cancels = 0;
 };

@@ -41,6 +41,8 @@ struct Outline {
 
   // A stock client is not warned of a drain, so its requests can meet a closed socket.
   bool connection_may_fail() const { return fault > Fault::kPause || (stock && drain); }
+  // Shorter where it may have to be sat out.
+  Duration ample_timeout() const { return connection_may_fail() ? 2 * kGrace : kAmpleTime; }
 
   const bool large;
   const size_t chunk_size;
@@ -54,6 +56,7 @@ struct Outline {
 RuntimeOptions RandomOptions(Random& random, const Outline& outline) {
   static const RuntimeOptions defaults;
   RuntimeOptions options = defaults;
+  options.timeout = outline.ample_timeout();
   options.grace = kGrace;
   options.pool_wait = random.OneIn(6) ? random.UpTo(milliseconds(3)) : kAmpleTime;
   options.max_message_size = kMiB;
@@ -83,8 +86,7 @@ class Schedule {
                  outline_.large,
                  outline_.stock,
                  outline_.connection_may_fail(),
-                 outline_.drain,
-                 outline_.connection_may_fail() ? 2 * kGrace : kAmpleTime} {}
+                 outline_.drain} {}
 
   std::string Run() {
     for (const auto act : {&Schedule::Begin, &Schedule::CheckCalls, &Schedule::CheckMemory,
@@ -299,7 +301,7 @@ void Schedule::Disconnect() {
   disconnecting_ = true;
   for (Call& call : calls_) call.Forget();
   world_.OnLoop(hosts_[0].process, world_.now(), [this] {
-    if (client_ != nullptr) client_->Retire();
+    if (client_ != nullptr) client_->Close({Code::kStopping, "the channel was closed"});
   });
   StopServer(world_.After(Step::kUser));
 }

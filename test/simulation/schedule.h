@@ -20,7 +20,8 @@ namespace gdrpc::simulation {
   X(chunks) X(aborted_chunks) X(withdrawn_chunks) X(refused_chunks) X(page_lists) X(staged_bytes) \
   X(replies_before_completions) X(writes_while_draining) X(hidden_writes) X(flushes) X(fences) \
   X(failed_registrations) X(full_landing_pools) X(full_staging_pools) \
-  X(freezes) X(deaths) X(transport_failures) X(server_drains) X(grace_expiries)
+  X(freezes) X(deaths) X(transport_failures) X(server_drains) X(grace_expiries) \
+  X(successes_with_no_deadline) X(stalled_requests)
 // clang-format on
 
 struct Coverage {
