@@ -27,14 +27,18 @@ void LaneDirection::Release(Transfer& transfer) {
 
 void LaneDirection::StartGrace(Transfer& transfer, std::function<bool()> stuck) {
   const Duration grace = context_.environment.options().grace;
-  transfer.grace.emplace([this, grace, stuck = std::move(stuck)] {
+  transfer.grace.emplace([this, &transfer, grace, stuck = std::move(stuck)] {
     if (closed_ || !stuck()) return;
+    // If this process was paused, the peer's answer may be waiting unread.
+    if (!std::exchange(transfer.grace_extended, true)) {
+      return transfer.grace->Start(loop(), After(loop().ReadClock(), grace / 16));
+    }
     context_.fail(Error(Code::kPeerSilent,
                         "the peer did not give up an ended call's buffers within the grace of {}, "
                         "so the connection was closed",
                         FormatDuration(grace)));
   });
-  transfer.grace->Start(loop(), After(loop().ReadClock(), grace));
+  transfer.grace->Start(loop(), After(loop().ReadClock(), grace - grace / 16));
 }
 
 }  // namespace gdrpc

@@ -34,6 +34,7 @@ struct Transfer {
   bool broken = false;    // The sender has given up, and has yet to say why.
   bool withheld = false;  // Some of its bytes never reached the sender's transport.
   std::optional<Timer> grace;
+  bool grace_extended = false;
 
   // The transport's verdict on the block last looked at, which for a page list takes a while.
   const Block* classified = nullptr;

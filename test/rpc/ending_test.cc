@@ -10,6 +10,7 @@ constexpr uint64_t kCanary = 99;
 // The server stalls, the call times out, its source is refilled, and the server goes on.
 TEST_P(TransportTest, C1_NoHandlerSeesBytesWrittenAfterTheCall) {
   Start();
+  ASSERT_OK(channel().WaitReady());
   for (const Location location : {kHost, kDevice}) {
     for (const bool granted : {false, true}) {
       const size_t size = !granted ? 100 : slow() ? 12 * kMiB : 40 * kMiB;
