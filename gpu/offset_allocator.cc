@@ -76,7 +76,8 @@ bool BuddyAllocator::RemoveRange(size_t start) {
 std::optional<size_t> BuddyAllocator::Allocate(size_t size) {
   const auto best = free_.lower_bound({size, 0});
   if (size == 0 || best == free_.end()) return std::nullopt;
-  auto [room, offset] = *best;
+  size_t room = best->first;
+  const size_t offset = best->second;
   free_.erase(best);
   for (size = std::bit_ceil(size); room > size;) {
     room /= 2;

@@ -89,7 +89,7 @@ void Apply(const char* flag, const std::string& flag_value, const char* variable
            Status& first_failure) {
   const bool from_flag = !flag_value.empty();
   const std::string_view text =
-      TrimSpace(from_flag ? std::string_view(flag_value) : gflags::StringFromEnv(variable, ""));
+      TrimSpace(from_flag ? std::string_view{flag_value} : gflags::StringFromEnv(variable, ""));
   if (text.empty() || !first_failure.ok()) return;
   if (const Status status = Read(text, field); !status.ok()) {
     first_failure = WithContext(from_flag ? flag : variable, status);

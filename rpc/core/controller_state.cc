@@ -41,7 +41,7 @@ void ControllerState::ClearOutcome() {
 Status ControllerState::Prepare(ChannelCore& channel, std::optional<std::string_view> method_name,
                                 const RequestView& request_view) {
   // First, since the request may be a view of the last call's results.
-  const Status serialized = request_view.AppendTo(&request.message);
+  Status serialized = request_view.AppendTo(&request.message);
   ClearOutcome();
   GDRPC_RETURN_IF_ERROR(channel.status());
   timeout = timeout_setting.value_or(channel.environment().options().timeout);
