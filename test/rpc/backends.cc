@@ -19,9 +19,9 @@ GDRPC_INSTANTIATE(EmulatedSim, SimulatedNicTest, kSimulatedNic, kEmulated);
 GDRPC_INSTANTIATE(FakeCudaDriverSim, SimulatedNicTest, kSimulatedNic, kFakeCudaDriver);
 GDRPC_INSTANTIATE(CudaSim, SimulatedNicTest, kSimulatedNic, kCuda);
 
-GDRPC_INSTANTIATE(EmulatedTcp, ProcessTest, kTcp, kEmulated);
-GDRPC_INSTANTIATE(Verbs, ProcessTest, kVerbs, kEmulated);
-GDRPC_INSTANTIATE(CudaTcp, ProcessTest, kTcp, kCuda);
+GDRPC_INSTANTIATE(EmulatedTcp, RealNetworkTest, kTcp, kEmulated);
+GDRPC_INSTANTIATE(Verbs, RealNetworkTest, kVerbs, kEmulated);
+GDRPC_INSTANTIATE(CudaTcp, RealNetworkTest, kTcp, kCuda);
 
 }  // namespace gdrpc::test
 

@@ -10,7 +10,7 @@
 namespace gdrpc::test {
 namespace {
 
-TEST_P(ProcessTest, C3_AServerStopsOrDiesInMidTransfer) {
+TEST_P(RealNetworkTest, C3_AServerStopsOrDiesInMidTransfer) {
   client_options.grace = slow() ? 3s : 200ms;
   Start();
   const OwnMemory memory = Own(client(), kPeerTransferSize, kDevice);
@@ -46,7 +46,7 @@ TEST_P(ProcessTest, C3_AServerStopsOrDiesInMidTransfer) {
   }
 }
 
-TEST_P(ProcessTest, C3_StoppedAndKilledClientsLeaveTheServerAsItWas) {
+TEST_P(RealNetworkTest, C3_StoppedAndKilledClientsLeaveTheServerAsItWas) {
   Start();
   ASSERT_TRUE(Echoes(kMiB, kDevice));
   const IOBuf reply = Must(server_runtime().Allocate(kPeerTransferSize, kDevice));
@@ -87,14 +87,14 @@ TEST_P(ProcessTest, C3_StoppedAndKilledClientsLeaveTheServerAsItWas) {
   }
 }
 
-TEST_P(ProcessTest, C6_AProcessMayReturnFromMainWithCallsInFlight) {
+TEST_P(RealNetworkTest, C6_AProcessMayReturnFromMainWithCallsInFlight) {
   Start();
   PeerProcess peer(Role::kQuitter, GetParam(), server().address());
   EXPECT_EQ(peer.Wait(), 0);
   EXPECT_TRUE(Eventually([&] { return server_runtime().stats().connections == 0; }));
 }
 
-TEST_P(ProcessTest, C6_ForkAndExecUnderLoadLeaveTheParentIntact) {
+TEST_P(RealNetworkTest, C6_ForkAndExecUnderLoadLeaveTheParentIntact) {
   Start();
   const OwnMemory memory = Own(client(), 300'000, kHost);
   const Registration registration = Must(client().Register(memory.data, memory.size));

@@ -193,11 +193,11 @@ class Rig : public testing::TestWithParam<Testbed> {
   std::optional<Channel> channel_;
 };
 
-// The tests for every back end, those that need the simulated NIC's faults, and those that need a
-// second process.
+// The tests for every back end, those that need the simulated NIC's faults, and those that cannot
+// run over it, as when they need a second process.
 class TransportTest : public Rig {};
 class SimulatedNicTest : public Rig {};
-class ProcessTest : public Rig {};
+class RealNetworkTest : public Rig {};
 
 void SelectGpu(Backend gpu, RuntimeOptions& options);
 
