@@ -20,13 +20,16 @@ bool ControllerState::Claim(const ChannelPtr& channel, ResponseSlot slot, bool b
   if (stage_ == Stage::kInFlight) return false;
   if (stage_ == Stage::kEnded) cancelled_.store(settling_, std::memory_order_relaxed);
   blocking_ = blocking;
-  if (!blocking) callbacks_due_.fetch_add(1, std::memory_order_relaxed);
-  ended_.Reset();
+  if (blocking) {
+    ended_.Reset();
+  } else {
+    callbacks_due_.fetch_add(1, std::memory_order_relaxed);
+    AddReference();
+  }
   stage_ = Stage::kInFlight;
   ++generation_;
   channel_ = channel;
   slot_ = slot;
-  AddReference();
   return true;
 }
 
@@ -125,9 +128,10 @@ void ControllerState::OnEnded() {
     channel.swap(channel_);
     began_ = false;
     stage_ = Stage::kEnded;
-    ended_.Open();
   }
-  if (!blocking) RunCallback(done, outcome);
+  // A blocking caller's own reference lasts until here, so its thread is the one to recycle this.
+  if (blocking) return ended_.Open();
+  RunCallback(done, outcome);
   DropReference();
 }
 
