@@ -19,7 +19,7 @@ Result<TransportKind> ParseTransport(std::string_view text);
 struct Path {
   enum class Route {
     kHost,       // Host memory at both ends, and no staging.
-    kGpuDirect,  // The NIC read or wrote device memory itself, and nothing was staged.
+    kGpuDirect,  // A NIC or a GPU reached device memory in place, and nothing was staged.
     kStaged,     // Some of the attachment was copied through a staging buffer.
   };
 
@@ -27,7 +27,7 @@ struct Path {
   Route route = Route::kHost;
   std::string nic;          // This end's RDMA device.
   size_t staged_bytes = 0;  // Both ends added up.
-  std::string reason;       // Why bytes were staged.
+  std::string reason;       // Why bytes were staged, or why a local peer is not reached by shm.
 
   // "tcp host", "rdma gpudirect mlx5_0", "rdma staged mlx5_0 (why)" or "none".
   std::string ToString() const;

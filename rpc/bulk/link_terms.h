@@ -21,6 +21,8 @@ struct LinkTerms {
   // The smaller of the two ends' limits.
   size_t chunk_size = 0;
   size_t depth = 0;
+
+  std::string why_no_shm;  // If the peer is on this machine, and shared memory was wanted.
 };
 
 }  // namespace gdrpc

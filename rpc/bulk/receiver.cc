@@ -53,27 +53,34 @@ void BulkReceiver::GrantMore() {
   WriteGrants();
 }
 
-size_t BulkReceiver::NextLength(InboundTransfer& transfer, const Reach& reach) {
+BulkReceiver::Slot BulkReceiver::NextSlot(InboundTransfer& transfer, const Reach& reach) {
   const PartRun& run = transfer.runs[transfer.run];
   if (transfer.left_in_part == 0) transfer.left_in_part = run.size;
+  const IOBuf::Part part = transfer.rest.part(0);
+  const size_t chunk_size = context_.terms.chunk_size;
+  // A sender that stages asks for chunks of the usual size.
+  const bool between_gpus =
+      run.device && part.location.on_device() && (run.max_chunk == 0 || run.max_chunk > chunk_size);
   size_t length =
-      std::min({context_.terms.chunk_size, transfer.left_in_part, transfer.rest.part(0).size});
+      std::min({between_gpus ? LongestChunk() : chunk_size, transfer.left_in_part, part.size});
   if (run.max_chunk != 0) length = std::min<size_t>(length, run.max_chunk);
   if (reach.max_chunk != 0) length = std::min<size_t>(length, reach.max_chunk);
-  return length;
+  const size_t speedup = between_gpus ? context_.transport.traits().device_speedup : 1;
+  return {&transfer, length, length / speedup, transfer.rest.slice(0, length)};
 }
 
 // False if it has to wait for staging memory.
 bool BulkReceiver::GrantChunk(InboundTransfer& transfer) {
   Transport& transport = context_.transport;
   Reach reach = Classify(transfer);
-  const size_t length = NextLength(transfer, reach);
-  Slot slot{&transfer, length, transfer.rest.slice(0, length)};
+  Slot slot = NextSlot(transfer, reach);
+  const size_t length = slot.length;
   if (reach.fallback == Fallback::kNone && !transport.PostReceive(slot.target)) {
     reach = {Fallback::kSmallPieces};
   }
   if (reach.fallback == Fallback::kNone) {
-    transfer.exposed_device_memory |= transfer.classified->location.on_device();
+    transfer.exposed_device_memory |= transfer.classified->location.on_device() &&
+                                      transport.traits().kind == TransportKind::kRdma;
   } else {
     std::optional<Result<IOBuf>> buffer =
         transfer.require_direct ? StagingRefused(reach, "destination") : PollStaging(slot.target);
@@ -92,8 +99,8 @@ bool BulkReceiver::GrantChunk(InboundTransfer& transfer) {
     transfer.tally.Stage(*context_.environment.services, reach, length);
   }
 
+  window_used_ += slot.weight;
   slots_.Push(std::move(slot));
-  window_used_ += length;
   ++transfer.chunks;
   transfer.rest.pop_front(length);
   transfer.left_in_part -= length;
@@ -119,7 +126,7 @@ void BulkReceiver::WriteGrants() {
   grants_.clear();
 }
 
-Status BulkReceiver::OnChunk(uint32_t tag, size_t length) {
+Status BulkReceiver::OnChunk(uint32_t tag, size_t length, const CopyOutcome& copy) {
   const bool aborted = (tag & kTagAborted) != 0;
   const size_t expected = aborted ? 0 : slots_.front().length;
   if ((tag & kTagSequence) != sequence_ || length != expected) {
@@ -135,40 +142,51 @@ Status BulkReceiver::OnChunk(uint32_t tag, size_t length) {
     // the transfer must not finish.
     StopGranting(*transfer);
     if (transfer->error.ok()) transfer->broken = true;
+  } else if (transfer != nullptr) {
+    AccountForCopy(*transfer, length, copy);
   }
   if (transfer == nullptr || transfer->broken || !transfer->error.ok()) {
-    FreeWindow(slot.length);
+    FreeWindow(slot.weight);
     Empty(slot);
     return {};
   }
   if ((tag & kTagStaged) != 0) transfer->tally.staged_at_peer += length;
   if (slot.staging.empty()) {
     slot.target.clear();
-    Landed(*transfer, length);
+    Landed(*transfer, length, slot.weight);
   } else {
     Unstage(std::move(slot));
   }
   return {};
 }
 
+void BulkReceiver::AccountForCopy(InboundTransfer& transfer, size_t length,
+                                  const CopyOutcome& copy) {
+  if (!copy.status.ok()) return Abort(transfer, copy.status);
+  if (copy.detour == Fallback::kNone) return;
+  if (transfer.require_direct) return Abort(transfer, StagingRefused({copy.detour}, "bytes"));
+  transfer.tally.Stage(*context_.environment.services, {copy.detour}, length);
+}
+
 void BulkReceiver::Unstage(Slot slot) {
-  const auto copied = [this, transfer = slot.transfer, length = slot.length](const Status& status) {
+  const auto copied = [this, transfer = slot.transfer, length = slot.length,
+                       weight = slot.weight](const Status& status) {
     if (!status.ok()) Abort(*transfer, WithContext("cannot copy out of staging", status));
-    Landed(*transfer, length);
+    Landed(*transfer, length, weight);
   };
   CopyAsync(std::move(slot.target), std::move(slot.staging),
             lifeline_.Bind(context_.environment, copied));
 }
 
-void BulkReceiver::Landed(InboundTransfer& transfer, size_t length) {
-  FreeWindow(length);
+void BulkReceiver::Landed(InboundTransfer& transfer, size_t length, size_t weight) {
+  FreeWindow(weight);
   transfer.progress.moved += length;
   if (transfer.error.ok()) Report(transfer);
   Release(transfer);
 }
 
-void BulkReceiver::FreeWindow(size_t length) {
-  window_used_ -= length;
+void BulkReceiver::FreeWindow(size_t weight) {
+  window_used_ -= weight;
   if (!by_age_.empty()) RequestPump();
 }
 
@@ -184,10 +202,14 @@ void BulkReceiver::Abort(InboundTransfer& transfer, const Status& why) {
   transfer.broken = false;
   transfer.rest.clear();
   StopGranting(transfer);
+  bool needs_peer = false;
   for (size_t i = 0; i < slots_.size() && transfer.chunks != 0; ++i) {
-    if (slots_[i].transfer == &transfer && context_.transport.WithdrawReceive(i)) Empty(slots_[i]);
+    if (slots_[i].transfer != &transfer) continue;
+    const Withdrawal withdrawal = context_.transport.WithdrawReceive(i);
+    needs_peer |= withdrawal == Withdrawal::kHeld;
+    if (withdrawal >= Withdrawal::kReleased) Empty(slots_[i]);
   }
-  if (HasPosted(transfer)) StartGrace(transfer, [this, &transfer] { return HasPosted(transfer); });
+  if (needs_peer) StartGrace(transfer, [this, &transfer] { return HasPosted(transfer); });
   transfer.wake.Request(loop());
   RequestPump();
 }

@@ -19,7 +19,7 @@ struct InboundTransfer : Transfer {
   std::vector<PartRun> runs;  // The sender's parts. No chunk spans two of them.
   Progress progress;
   const std::function<void(const Progress&)>* on_progress = nullptr;
-  // The transport was given device memory, so a NIC may have written to it.
+  // A NIC was given device memory, and may have written to it.
   bool exposed_device_memory = false;
 
   uint64_t arrival = 0;
@@ -40,7 +40,7 @@ class BulkReceiver : private LaneDirection {
   void Abort(InboundTransfer& transfer, const Status& why);
 
   // A failure is the peer's breach of the protocol.
-  Status OnChunk(uint32_t tag, size_t length);
+  Status OnChunk(uint32_t tag, size_t length, const CopyOutcome& copy);
   // Posts and grants what it can.
   void Pump() {
     if (!by_age_.empty()) GrantMore();
@@ -54,19 +54,21 @@ class BulkReceiver : private LaneDirection {
   struct Slot {
     InboundTransfer* transfer = nullptr;  // Null once withdrawn.
     size_t length = 0;
+    size_t weight = 0;  // Its share of the window.
     IOBuf target;
     IOBuf staging;  // Empty if the chunk goes straight to its target.
   };
 
   void GrantMore();
   InboundTransfer& Choose();
-  size_t NextLength(InboundTransfer& transfer, const Reach& reach);
+  Slot NextSlot(InboundTransfer& transfer, const Reach& reach);
   bool GrantChunk(InboundTransfer& transfer);
   void WriteGrants();
   void StopGranting(InboundTransfer& transfer);
+  void AccountForCopy(InboundTransfer& transfer, size_t length, const CopyOutcome& copy);
   void Unstage(Slot slot);
-  void Landed(InboundTransfer& transfer, size_t length);
-  void FreeWindow(size_t length);
+  void Landed(InboundTransfer& transfer, size_t length, size_t weight);
+  void FreeWindow(size_t weight);
   void Empty(Slot& slot);
   bool HasPosted(const Transfer& transfer) const;
 

@@ -13,7 +13,7 @@ Status BulkSender::OnGrant(const Grant& grant) {
   const LinkTerms& terms = context_.terms;
   const size_t unfilled = slots_.size() - posted_;
   if (grant.transfer_id == 0 || grant.transfer_id > last_id_ || grant.length == 0 ||
-      grant.length > terms.chunk_size || grant.count > terms.depth - unfilled) {
+      grant.length > LongestChunk() || grant.count > terms.depth - unfilled) {
     return Error(Code::kConnectionFailed,
                  "the peer granted {} chunks of {} bytes for transfer {}, which was not agreed",
                  grant.count, grant.length, grant.transfer_id);
@@ -133,9 +133,11 @@ void BulkSender::Abort(Transfer& transfer, const Status& why) {
   for (size_t i = 0; i < slots_.size() && transfer.chunks != 0; ++i) {
     Slot& slot = slots_[i];
     if (slot.transfer != &transfer) continue;
-    transfer.withheld |= i >= posted_;
-    if (slot.state == Slot::State::kCopying) continue;
-    if (i >= posted_ || context_.transport.WithdrawSend(i, Sequence(i) | kTagAborted)) Empty(slot);
+    const Withdrawal withdrawal =
+        i < posted_ ? context_.transport.WithdrawSend(i, Sequence(i) | kTagAborted)
+                    : Withdrawal::kWithheld;
+    transfer.withheld |= withdrawal == Withdrawal::kWithheld;
+    if (withdrawal >= Withdrawal::kReleased && slot.state != Slot::State::kCopying) Empty(slot);
   }
   if (HasPosted(transfer)) StartGrace(transfer, [this, &transfer] { return HasPosted(transfer); });
   transfer.wake.Request(loop());

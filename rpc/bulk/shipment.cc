@@ -21,7 +21,10 @@ bool AttachmentFitsInFrame(const BulkLane& lane, const Shipment::Order& order) {
   if (attachment.size() > traits.max_attachment_in_frame || attachment.has_device_memory()) {
     return false;
   }
-  return !(order.prefer_bulk && traits.registrar != nullptr && IsRegistrable(attachment));
+  if (!order.prefer_bulk || traits.kind == TransportKind::kTcp) return true;
+  return traits.registrar != nullptr
+             ? !IsRegistrable(attachment)
+             : !CheckDirect(attachment, lane.transport, Direction::kSend).ok();
 }
 
 Status TooLarge(std::string_view what, size_t size, size_t limit, std::string_view setting) {
@@ -79,9 +82,11 @@ void Shipment::Abort(const Status& why) {
 void Shipment::Advance() {
   if (step_ == Step::kPreparing && error_.ok()) {
     const bool in_frame = AttachmentFitsInFrame(lane_, order_);
+    // First, so that it overlaps the wait for the stream.
+    const bool offered = !tally_.device_here || OfferSource();
     const std::optional<Status> ready = preparation_.Poll(
         order_.attachment, in_frame ? nullptr : lane_.transport.traits().registrar);
-    if (!ready) return;
+    if (!ready || (ready->ok() && !offered)) return;
     error_ = ready->ok() ? Dispatch() : *ready;
   }
   if (step_ == Step::kCopyingToHost) return;
@@ -96,9 +101,11 @@ void Shipment::Advance() {
   events.ended(Status(error_));
 }
 
-Result<Announcement> Shipment::Describe(const IOBuf& bytes) {
-  GDRPC_ASSIGN_OR_RETURN(PartList parts, DescribeParts(bytes, lane_.transport));
-  return Announcement{0, std::move(parts)};
+bool Shipment::OfferSource() {
+  if (lane_.transport.OfferSource(order_.attachment)) return true;
+  offer_wake_ = std::make_shared<Deferred>([this] { wake_.Request(*lane_.environment.loop); });
+  lane_.transport.WakeOnAnswer(offer_wake_);
+  return false;
 }
 
 void Shipment::Begin(Transfer& transfer, IOBuf& bytes, std::optional<Announcement>& announcement) {
@@ -116,7 +123,8 @@ Status Shipment::Dispatch() {
       if (order_.require_direct) {
         GDRPC_RETURN_IF_ERROR(CheckDirect(order_.attachment, lane_.transport, Direction::kSend));
       }
-      GDRPC_ASSIGN_OR_RETURN(cargo.attachment, Describe(order_.attachment));
+      GDRPC_ASSIGN_OR_RETURN(cargo.attachment.emplace().parts,
+                             DescribeParts(order_.attachment, lane_.transport));
     } else if (!IsOnePart(order_.attachment)) {
       GDRPC_ASSIGN_OR_RETURN(cargo.frame_parts, DescribeParts(order_.attachment, lane_.transport));
     }

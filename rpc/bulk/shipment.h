@@ -47,10 +47,10 @@ class Shipment {
   enum class Step { kPreparing, kCopyingToHost, kSending };
 
   void Advance();
+  bool OfferSource();
   Status Dispatch();
   Status CopyToHost();
   void WriteStockFrame(const Status& copied);
-  Result<Announcement> Describe(const IOBuf& bytes);
   void Begin(Transfer& transfer, IOBuf& bytes, std::optional<Announcement>& announcement);
 
   BulkLane& lane_;
@@ -58,6 +58,7 @@ class Shipment {
   Tally& tally_;
   Events events_;
   Deferred wake_;
+  std::shared_ptr<Deferred> offer_wake_;
   Preparation preparation_;
   Tally message_tally_;
   Transfer message_;

@@ -30,10 +30,12 @@ Path Tally::ToPath(const LinkTerms* terms) const {
     // A sender that announced no reason met a chunk with more segments than its NIC takes.
     const bool known = reason_at_peer != Fallback::kNone;
     path.reason = "at the peer, " + Explain(known ? reason_at_peer : Fallback::kSmallPieces, {});
+  } else if (!terms->why_no_shm.empty()) {
+    path.reason = Explain(Fallback::kNoShm, terms->why_no_shm);
   }
   if (path.staged_bytes != 0) {
     path.route = Path::Route::kStaged;
-  } else if ((device_here || device_at_peer) && terms->transport == TransportKind::kRdma) {
+  } else if ((device_here || device_at_peer) && terms->transport != TransportKind::kTcp) {
     path.route = Path::Route::kGpuDirect;
   }
   return path;

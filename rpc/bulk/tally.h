@@ -27,7 +27,7 @@ struct Tally {
   Path ToPath(const LinkTerms* terms) const;
 };
 
-// The failure of a call that demanded no staging. `role` is "source" or "destination".
+// The failure of a call that demanded no staging. `role` is what would be staged.
 Status StagingRefused(const Reach& why, std::string_view role);
 // Fails like that if the transport cannot use some part of `buffer` as it is.
 Status CheckDirect(const IOBuf& buffer, const Transport& transport, Direction direction);

@@ -13,10 +13,9 @@ const Reach& LaneDirection::Classify(Transfer& transfer) const {
 }
 
 std::optional<Result<IOBuf>> LaneDirection::PollStaging(const IOBuf& memory) {
-  const Location location = memory.part(0).location;
   return staging_.Poll({direction_ == Direction::kSend ? MemoryRequest::Purpose::kSendStaging
                                                        : MemoryRequest::Purpose::kReceiveStaging,
-                        location.on_device() ? Location::Pinned(location.device) : Location::Host(),
+                        context_.transport.StagingFor(*IOBufAccess::Refs(memory).front().block),
                         memory.size(), context_.transport.traits().registrar});
 }
 

@@ -2,6 +2,7 @@
 
 // What the two directions of the bulk lane have in common.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -61,6 +62,10 @@ class LaneDirection {
   Scheduler& loop() const { return *context_.environment.loop; }
   void RequestPump() { context_.pump.Request(loop()); }
 
+  // The longest chunk, which only two GPUs may be able to use.
+  size_t LongestChunk() const {
+    return std::min(context_.terms.chunk_size * context_.transport.traits().device_speedup, kGiB);
+  }
   // For the front of `transfer.rest`.
   const Reach& Classify(Transfer& transfer) const;
   // A buffer through which `memory` can be staged, or nothing yet.

@@ -71,9 +71,11 @@ void Connection::OnChunksSent(size_t count) {
   lane_.sender.OnChunksSent(count);
 }
 
-void Connection::OnChunkReceived(uint32_t tag, size_t length) {
+void Connection::OnChunkReceived(uint32_t tag, size_t length) { OnChunkCopied(tag, length, {}); }
+
+void Connection::OnChunkCopied(uint32_t tag, size_t length, const CopyOutcome& copy) {
   ++chunks_moved_;
-  if (const Status status = lane_.receiver.OnChunk(tag, length); !status.ok()) Break(status);
+  if (const Status status = lane_.receiver.OnChunk(tag, length, copy); !status.ok()) Break(status);
 }
 
 void Connection::Pump() {

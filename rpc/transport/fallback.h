@@ -16,6 +16,10 @@ enum class Fallback : uint32_t {
   kInFrame = 6,
   kStockPeer = 7,
   kNoRdma = 8,
+  kNoShm = 9,
+  kPrivateMemory = 10,
+  kNotMapped = 11,
+  kPageable = 12,
 };
 
 struct FallbackText {
@@ -43,6 +47,14 @@ constexpr FallbackText Describe(Fallback fallback) {
       return {"stock_peer", "a stock brpc peer has no bulk lane"};
     case Fallback::kNoRdma:
       return {"no_rdma", "RDMA is not available, so calls use TCP"};
+    case Fallback::kNoShm:
+      return {"no_shm", "the peer is on this machine, but memory cannot be shared with it"};
+    case Fallback::kPrivateMemory:
+      return {"private_memory", "another process can map host memory only if it is from a pool"};
+    case Fallback::kNotMapped:
+      return {"not_mapped", "the receiver cannot map this GPU memory"};
+    case Fallback::kPageable:
+      return {"pageable", "a GPU reaches host memory directly only if it is pinned"};
   }
   return {"other", "for a reason that this version does not know"};
 }

@@ -8,6 +8,7 @@
 
 #include <gdrpc/butil/block.h>
 #include <gdrpc/butil/iobuf.h>
+#include <gdrpc/butil/scheduler.h>
 #include <gdrpc/rpc/path.h>
 #include <gdrpc/rpc/transport/fallback.h>
 #include <gdrpc/rpc/wire/frame.h>
@@ -34,6 +35,20 @@ struct Reach {
   uint32_t max_chunk = 0;               // Of a direct chunk. 0 is no limit.
 };
 
+// What came of asking a transport to let go of a chunk's memory.
+enum class Withdrawal {
+  kHeld,      // Hardware has it until the peer has done its part.
+  kCopying,   // This end's GPU has it until a copy ends.
+  kReleased,  // A send may still be delivered, with the bytes that it had.
+  kWithheld,  // Released, and the peer will not get it.
+};
+
+// How a transport that copies chunks itself fared with one.
+struct CopyOutcome {
+  Status status;
+  Fallback detour = Fallback::kNone;  // Why the bytes passed through a buffer, if they did.
+};
+
 // A connection's two lanes: frames, and bulk chunks. A transport states what it can do and moves
 // bytes; all policy is above it. It belongs to one event loop.
 class Transport {
@@ -48,6 +63,8 @@ class Transport {
     virtual void OnChunksSent(size_t /*count*/) {}
     // The oldest posted receive is over. The peer chose `tag` and `length`.
     virtual void OnChunkReceived(uint32_t /*tag*/, size_t /*length*/) {}
+    // Instead of that, from a transport that copies.
+    virtual void OnChunkCopied(uint32_t /*tag*/, size_t /*length*/, const CopyOutcome& /*copy*/) {}
     // At most once. The transport has closed itself.
     virtual void OnFailed(const Status& status) = 0;
     // Once, after closing: posted memory is no longer touched.
@@ -67,6 +84,8 @@ class Transport {
     size_t depth;
     // Null if memory needs no registration.
     std::shared_ptr<Registrar> registrar;
+    // Between two GPUs the lane is this many times as fast, so chunks may be that much longer.
+    size_t device_speedup = 1;
   };
 
   virtual ~Transport() = default;
@@ -77,8 +96,17 @@ class Transport {
   void set_max_frame_body(size_t size) { reader_.set_max_body(size); }
   Outbox& outbox() { return outbox_; }
 
-  // The block's regions have been through the registrar.
+  // For a transport whose peer reads the source itself: asks whether it can, and returns whether
+  // every answer is in. If not, WakeOnAnswer tells when to try again.
+  virtual bool OfferSource(const IOBuf& /*source*/) { return true; }
+  virtual void WakeOnAnswer(const std::shared_ptr<Deferred>& /*wake*/) {}
+
+  // The block's regions have been through the registrar and, to be sent, through OfferSource.
   virtual Reach Classify(const Block& block, Direction direction) const = 0;
+  // The kind of memory through which the block is best staged.
+  virtual Location StagingFor(const Block& block) const {
+    return block.location.on_device() ? Location::Pinned(block.location.device) : Location::Host();
+  }
 
   // Each queues one chunk, of which at most `depth` may be outstanding. The caller keeps the memory
   // until the chunk is over. False, with nothing queued, if it has to be staged after all.
@@ -86,12 +114,11 @@ class Transport {
   [[nodiscard]] virtual bool PostReceive(const IOBuf& chunk) = 0;
 
   // Ask the transport to let go of the memory of the index-th outstanding chunk now. The chunk is
-  // still reported in its turn; a send that has not begun goes out empty, as `aborted_tag`. False
-  // where hardware holds the memory.
-  [[nodiscard]] virtual bool WithdrawSend(size_t /*index*/, uint32_t /*aborted_tag*/) {
-    return false;
+  // still reported in its turn; a send that has not begun goes out empty, as `aborted_tag`.
+  [[nodiscard]] virtual Withdrawal WithdrawSend(size_t /*index*/, uint32_t /*aborted_tag*/) {
+    return Withdrawal::kHeld;
   }
-  [[nodiscard]] virtual bool WithdrawReceive(size_t /*index*/) { return false; }
+  [[nodiscard]] virtual Withdrawal WithdrawReceive(size_t /*index*/) { return Withdrawal::kHeld; }
 
   // Starts sending the outbox and the queued chunks, and keeps at it as room appears.
   virtual void Flush() = 0;

@@ -30,22 +30,24 @@ class FakeTcp final : public FakeTransport {
     return true;
   }
 
-  bool WithdrawSend(size_t index, uint32_t aborted_tag) override {
-    if (!MayWithdraw(index, sends_)) return true;
+  Withdrawal WithdrawSend(size_t index, uint32_t aborted_tag) override {
+    if (!MayWithdraw(index, sends_)) return Withdrawal::kReleased;
     Chunk& send = sends_[index];
     if (index != 0 || written_ == 0) {
       send = {{}, 0, aborted_tag};
-    } else if (send.size != 0) {
+      return Withdrawal::kWithheld;
+    }
+    if (send.size != 0) {
       rescued_.resize(send.size);
       host_.memory.Read("a withdrawal", send.segments, 0, rescued_);
       send.segments = {{rescued_.data(), rescued_.size()}};
     }
-    return true;
+    return Withdrawal::kReleased;
   }
 
-  bool WithdrawReceive(size_t index) override {
+  Withdrawal WithdrawReceive(size_t index) override {
     if (MayWithdraw(index, receives_)) receives_[index].segments.clear();
-    return true;
+    return Withdrawal::kReleased;
   }
 
   void Flush() override {

@@ -133,9 +133,9 @@ bool TcpTransport::PostReceive(const IOBuf& chunk) {
   return true;
 }
 
-bool TcpTransport::WithdrawReceive(size_t index) {
+Withdrawal TcpTransport::WithdrawReceive(size_t index) {
   if (!closed_) receives_[index].room.clear();
-  return true;
+  return Withdrawal::kReleased;
 }
 
 void TcpTransport::Read() {
@@ -201,13 +201,13 @@ bool TcpTransport::PostSend(const IOBuf& chunk, uint32_t tag) {
   return true;
 }
 
-bool TcpTransport::WithdrawSend(size_t index, uint32_t aborted_tag) {
-  if (closed_) return true;
+Withdrawal TcpTransport::WithdrawSend(size_t index, uint32_t aborted_tag) {
+  if (closed_) return Withdrawal::kReleased;
   Send& send = sends_[index];
   if (send.header_left == kFrameHeaderSize) {
     StoreFrameHeader(send.header.data(), FrameKind::kChunk, 0, aborted_tag);
     send.bytes.clear();
-    return true;
+    return Withdrawal::kWithheld;
   }
   // The peer has been promised the rest, so it gets the bytes as they are now.
   IOBuf copy;
@@ -216,7 +216,7 @@ bool TcpTransport::WithdrawSend(size_t index, uint32_t aborted_tag) {
     copy.append(segment.data, segment.size);
   }
   send.bytes = std::move(copy);
-  return true;
+  return Withdrawal::kReleased;
 }
 
 void TcpTransport::Flush() {

@@ -26,8 +26,8 @@ class TcpTransport final : public Transport, private FdWatcher {
   Reach Classify(const Block& block, Direction direction) const override;
   bool PostSend(const IOBuf& chunk, uint32_t tag) override;
   bool PostReceive(const IOBuf& chunk) override;
-  bool WithdrawSend(size_t index, uint32_t aborted_tag) override;
-  bool WithdrawReceive(size_t index) override;
+  Withdrawal WithdrawSend(size_t index, uint32_t aborted_tag) override;
+  Withdrawal WithdrawReceive(size_t index) override;
   void Flush() override;
   void Close() override { ReleaseSocket(); }
 
