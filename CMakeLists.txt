@@ -22,4 +22,5 @@ endif()
 if(GDRPC_BUILD_TESTS)
   enable_testing()
   add_subdirectory(test)
+  add_subdirectory(tools/instructions)  # It runs over the tests' simulated NIC.
 endif()

@@ -115,8 +115,10 @@ int DestroyCq(ibv_cq* handle) {
 int PollCq(ibv_cq* handle, int limit, ibv_wc* completions) {
   auto& cq = *static_cast<Cq*>(handle);
   World& world = WorldOf(cq.context);
-  if (!cq.worth_polling && !world.polls_may_fail) return 0;
-  const std::lock_guard lock(world.mutex);
+  const std::chrono::milliseconds wait = world.poll_wait;
+  if (!cq.worth_polling && !world.polls_may_fail && wait.count() == 0) return 0;
+  std::unique_lock lock(world.mutex);
+  if (wait.count() != 0) world.completed.wait_for(lock, wait, [&] { return !cq.entries.empty(); });
   if (const int error = world.InjectedError(Verb::kPollCq, &NicOf(cq.context))) return -error;
   if (cq.overrun) return -EOVERFLOW;
   int count = 0;

@@ -230,6 +230,7 @@ void PushCompletion(World& world, Completion completion) {
   NicState& nic = NicOf(cq.context);
   if (nic.dead || cq.overrun) return;
   cq.worth_polling = true;
+  world.completed.notify_all();
   if (cq.entries.size() >= static_cast<size_t>(cq.cqe)) {
     world.Violation("overrun of a completion queue of {} entries on {}", cq.cqe, nic.config.name);
     cq.overrun = true;

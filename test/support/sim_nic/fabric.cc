@@ -105,6 +105,7 @@ Fabric::~Fabric() {
     rules = {};
     world_->faults.clear();
     world_->before_arming = nullptr;
+    world_->poll_wait = std::chrono::milliseconds(0);
   });
   if (world_->delayer.joinable()) world_->delayer.join();
 }
@@ -277,6 +278,8 @@ void Fabric::SetGids(std::string_view name, const std::vector<Gid>& gids, int po
 void Fabric::DropEverything(bool on) {
   Change(*world_, [&](Wire::Rules& rules) { rules.drop_everything = on; });
 }
+
+void Fabric::WaitInEmptyPolls(std::chrono::milliseconds longest) { world_->poll_wait = longest; }
 
 void Fabric::RetryForever(bool on) {
   Change(*world_, [&](Wire::Rules& rules) { rules.retry_forever = on; });

@@ -245,6 +245,9 @@ class Fabric {
   // While on, a message for a completion queue that is not armed waits, and lands just before the
   // next arming takes effect, so that it raises no event.
   void DeliverJustBeforeArming(bool on);
+  // A poll of an empty queue waits this long for a completion, so that a spinning thread makes no
+  // idle turns. 0, the default, returns at once.
+  void WaitInEmptyPolls(std::chrono::milliseconds longest);
 
   // Faults.
 

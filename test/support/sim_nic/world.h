@@ -1,6 +1,8 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -27,7 +29,7 @@ struct CallFault {
 };
 
 // All the state of one fabric. The Fabric and every open context share it. Hold `mutex` for
-// everything but the static functions and `polls_may_fail`.
+// everything but the static functions and the atomics.
 class World : public std::enable_shared_from_this<World> {
  public:
   World(std::vector<Nic> descriptions, FabricOptions options);
@@ -72,6 +74,8 @@ class World : public std::enable_shared_from_this<World> {
   std::mt19937_64 random;
   std::vector<CallFault> faults;
   std::atomic<bool> polls_may_fail{false};
+  std::atomic<std::chrono::milliseconds> poll_wait{};
+  std::condition_variable completed;
   std::function<void()> before_arming;
   std::vector<std::string> violations;
 
