@@ -20,7 +20,8 @@ bool IsLibraryFlag(const Flag& flag) { return flag.name.starts_with("gdrpc_"); }
 
 bool IsProgramFlag(const Flag& flag) {
   constexpr std::string_view kThisFile = __FILE__;
-  return flag.filename.starts_with(kThisFile.substr(0, kThisFile.rfind('/') + 1));
+  const std::string root(kThisFile.substr(0, kThisFile.rfind("example/")));
+  return flag.filename.starts_with(root + "example/") || flag.filename.starts_with(root + "tools/");
 }
 
 void PrintFlags(std::string_view title, bool (*wanted)(const Flag&)) {

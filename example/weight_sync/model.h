@@ -1,29 +1,18 @@
 #pragma once
 
-// The model that weight_sync moves: its tensors, their memory and their checksums.
+// The model that weight_sync moves: its tensors' memory and their checksums.
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <string>
 #include <vector>
 
 #include <gdrpc/example/node.h>
 #include <gdrpc/example/own_memory.h>
+#include <gdrpc/example/weight_sync/tensors.h>
 #include <gdrpc/gdrpc.h>
 
 namespace gdrpc::weights {
-
-struct Tensor {
-  std::string name;
-  size_t size = 0;
-};
-
-// Llama-3.1-8B in bf16, with each tensor's elements divided by `scale` and rounded up. The largest
-// come first, so that the end of an update does not wait for one of them to cross every hop.
-std::vector<Tensor> LlamaTensors(size_t scale);
-
-size_t TotalSize(const std::vector<Tensor>& tensors);
 
 // One registered allocation for each tensor, zeroed at first. The const methods are thread-safe.
 class Model {
