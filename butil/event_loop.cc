@@ -16,15 +16,18 @@ using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 
 // How long a loop that a caller has left may stay vacant, at most twice over.
 constexpr Duration kVacancy = 2ms;
-// While pollers are busy and descriptors are quiet, epoll is asked only this often.
-constexpr Duration kEpollInterval = 20us;
-// A spinning loop offers its core to other threads after this many empty turns.
-constexpr unsigned kTurnsPerYield = 16;
-// If it then loses the core for this long, it is sharing it with something that computes. A
-// sleeping thread gets the core back sooner than a spinning one, so the loop does not spin for a
-// while.
-constexpr Duration kLongYield = 1ms;
-constexpr Duration kCrowdedTime = 100ms;
+// While there are pollers, a descriptor that has been quiet for some time may go unnoticed for this
+// fraction of it, up to a limit. The limit is lower if every turn makes a system call anyway.
+constexpr int kQuietTimePerEpollInterval = 8;
+constexpr Duration kLongestEpollInterval = 250us;
+constexpr Duration kLongestEpollIntervalIfDirect = 10us;
+// Waking an armed poller costs about as much as this many empty polls. Time alone would not do as a
+// measure: with a thousand busy pollers, each waits longer than the spin time for its next event.
+constexpr uint64_t kEmptyPollsPerWakeUp = 256;
+// Reading the clock takes longer than a poll, so an empty turn makes about this many.
+constexpr size_t kPollsPerTurn = 8;
+// Moving a descriptor out of epoll and back pays off over this many events.
+constexpr uint64_t kEventsBeforeDirectPolling = 8;
 
 }  // namespace
 
@@ -44,9 +47,9 @@ Result<std::shared_ptr<EventLoop>> EventLoop::Start(const std::string& name, Dur
 EventLoop::EventLoop(UniqueFd epoll, UniqueFd wakeup, Duration spin)
     : epoll_(std::move(epoll)),
       wakeup_(std::move(wakeup)),
-      spin_(spin),
       scratch_(new std::byte[kScratchSize]),
-      events_(new epoll_event[kMaxEvents]) {}
+      events_(new epoll_event[kMaxEvents]),
+      spinner_(spin) {}
 
 EventLoop::~EventLoop() { Stop(); }
 
@@ -75,7 +78,7 @@ void EventLoop::Unwatch(int fd, FdWatcher* watcher) {
 }
 
 void EventLoop::StartPolling(Poller* poller) {
-  poller->last_busy_ = now();
+  poller->empty_polls_ = 0;
   poller->started_since_arming_ = true;
   if (poller->index_ != Poller::kNotPolled) return;
   poller->index_ = pollers_.size();
@@ -85,31 +88,62 @@ void EventLoop::StartPolling(Poller* poller) {
 void EventLoop::StopPolling(Poller* poller) {
   if (poller->index_ == Poller::kNotPolled) return;
   pollers_[std::exchange(poller->index_, Poller::kNotPolled)] = nullptr;
+  pollers_have_gaps_ = true;
+  if (poller == direct_poller_) direct_poller_ = nullptr;
 }
 
+bool EventLoop::TryPollDirectly(Poller* poller) {
+  if (direct_poller_ != nullptr || last_watcher_events_ < kEventsBeforeDirectPolling ||
+      spinner_.limit(now()) == Duration()) {
+    return false;
+  }
+  last_watcher_events_ = 0;
+  direct_poller_ = poller;
+  StartPolling(poller);
+  return true;
+}
+
+// Any call to a poller may add or remove pollers, itself included, and so may any task.
 bool EventLoop::PollAll() {
   bool busy = false;
-  bool has_gaps = false;
-  // Any call to a poller may add or remove pollers, itself included.
-  for (size_t i = 0; i < pollers_.size(); ++i) {
-    Poller* poller = pollers_[i];
-    const auto present = [&] { return pollers_[i] != nullptr; };
-    bool found = present() && poller->Poll();
-    if (!found && present() && now() - poller->last_busy_ >= spin()) {
-      poller->started_since_arming_ = false;
-      poller->Arm();
-      found = present() && poller->Poll();
-      if (!found && present() && !poller->started_since_arming_) StopPolling(poller);
-    }
-    if (found && present()) poller->last_busy_ = now();
-    busy |= found;
-    has_gaps |= !present();
+  // One that is added meanwhile waits for the next pass, so that this one ends.
+  for (size_t i = 0, count = pollers_.size(); i < count; ++i) {
+    if (pollers_[i] == nullptr || !PollOrArm(i)) continue;
+    if (pollers_[i] != nullptr) pollers_[i]->empty_polls_ = 0;
+    FinishWork();
+    busy = true;
   }
-  if (has_gaps) {
+  if (std::exchange(pollers_have_gaps_, false)) {
     std::erase(pollers_, nullptr);
     for (size_t i = 0; i < pollers_.size(); ++i) pollers_[i]->index_ = i;
   }
   return busy;
+}
+
+inline bool EventLoop::PollOrArm(size_t index) {
+  Poller* poller = pollers_[index];
+  const auto gone = [&] { return pollers_[index] == nullptr; };
+  if (poller->Poll()) return true;
+  if (gone()) return false;
+  if (poller->empty_polls_++ == 0) poller->quiet_since_ = now();
+  const Duration spin = spinner_.limit(now());
+  if (spin > Duration() &&
+      (poller->empty_polls_ < kEmptyPollsPerWakeUp || now() - poller->quiet_since_ < spin)) {
+    return false;
+  }
+  poller->started_since_arming_ = false;
+  poller->Arm();
+  if (!gone() && poller->Poll()) return true;
+  if (!gone() && !poller->started_since_arming_) StopPolling(poller);
+  return false;
+}
+
+bool EventLoop::EpollIsDue() const {
+  if (pollers_.empty()) return true;
+  const Duration longest =
+      direct_poller_ != nullptr ? kLongestEpollIntervalIfDirect : kLongestEpollInterval;
+  const Duration quiet = last_epoll_ - last_fd_event_;
+  return now() - last_epoll_ >= std::min(quiet / kQuietTimePerEpollInterval, longest);
 }
 
 bool EventLoop::WaitForDescriptors(int timeout_ms) {
@@ -117,15 +151,29 @@ bool EventLoop::WaitForDescriptors(int timeout_ms) {
   if (timeout_ms != 0) {
     state_.store(State::kRunning, std::memory_order_relaxed);
     set_now(Clock::now());
+    last_watcher_events_ = 0;
   }
   last_epoll_ = now();
   if (event_count_ == 0) return false;
   last_fd_event_ = now();
   for (const epoll_event& event : std::span(events_.get(), event_count_)) {
-    if (event.data.ptr != nullptr) static_cast<FdWatcher*>(event.data.ptr)->OnFdReady(event.events);
+    void* watcher = event.data.ptr;
+    if (watcher != nullptr) {
+      if (std::exchange(last_watcher_, watcher) != watcher) last_watcher_events_ = 0;
+      ++last_watcher_events_;
+      static_cast<FdWatcher*>(watcher)->OnFdReady(event.events);
+    }
+    FinishWork();
   }
   event_count_ = 0;
   return true;
+}
+
+// Answers leave while their bytes are in the cache, and the peer works on them during the next
+// poll.
+void EventLoop::FinishWork() {
+  RunDue(now());
+  spinner_.OnWork();
 }
 
 void EventLoop::Sleep() {
@@ -138,37 +186,37 @@ void EventLoop::Sleep() {
   }
   const auto wait =
       std::chrono::ceil<std::chrono::milliseconds>(std::min<Duration>(next - now(), 1h));
-  if (WaitForDescriptors(static_cast<int>(wait.count()))) last_busy_ = now();
+  WaitForDescriptors(static_cast<int>(wait.count()));
 }
 
 // `goal` is the latch that a driving caller waits for. An exception must not reach that caller, who
 // would leave the loop with nobody to run it.
 void EventLoop::Turn(const Latch* goal) noexcept {
   bool busy = RunDue(Clock::now());
+  if (busy) spinner_.OnWork();
   if (goal != nullptr && goal->is_open()) {
     // A caller that keeps coming back with tasks that need no I/O must not starve the descriptors.
     if (now() - last_epoll_ < kVacancy) return;
     busy = true;
   }
-  busy |= PollAll();
-  if (pollers_.empty() || now() - last_fd_event_ < spin_ || now() - last_epoll_ >= kEpollInterval) {
-    busy |= WaitForDescriptors(0);
-  }
-  if (busy) {
-    RunDue(now());
-    last_busy_ = now();
-    idle_turns_ = 0;
-  } else if (pollers_.empty() && now() - last_busy_ >= spin()) {
-    Sleep();
-  } else if (++idle_turns_ % kTurnsPerYield == 0) {
-    Yield();
-  }
+  size_t polls = direct_poller_ != nullptr ? kPollsPerTurn : 0;
+  do {
+    busy |= PollAll();
+    polls += pollers_.size();
+  } while (!busy && !pollers_.empty() && polls < kPollsPerTurn);
+  if (EpollIsDue()) busy |= WaitForDescriptors(0);
+  if (!busy) Idle();
 }
 
-void EventLoop::Yield() {
+void EventLoop::Idle() {
+  spinner_.OnIdle(now());
+  if (pollers_.empty() && spinner_.ShouldSleep(now())) return Sleep();
+  if (!spinner_.ShouldYield(now())) return;
+  // With nothing else to do, a look at the descriptors delays nobody.
+  if (last_epoll_ != now() && WaitForDescriptors(0)) return;
+  const TimePoint start = Clock::now();
   sched_yield();
-  const TimePoint back = Clock::now();
-  if (back - now() > kLongYield) crowded_until_ = back + kCrowdedTime;
+  spinner_.OnYielded(start, Clock::now());
 }
 
 void EventLoop::ThreadMain() {

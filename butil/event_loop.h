@@ -12,6 +12,7 @@
 
 #include <gdrpc/butil/latch.h>
 #include <gdrpc/butil/scheduler.h>
+#include <gdrpc/butil/spinner.h>
 #include <gdrpc/butil/status.h>
 #include <gdrpc/butil/unique_fd.h>
 
@@ -29,11 +30,13 @@ class FdWatcher {
 };
 
 // A source of events that can be checked without a system call, such as a completion queue. The
-// loop polls it on every turn while it is busy. Once it has been quiet for the loop's spin time, it
-// is armed and left alone, until its owner calls StartPolling again.
+// loop polls it on every turn while it is busy. Once it has been quiet for the loop's spin time,
+// and polled in vain for about what a wake-up costs, it is armed and left alone, until its owner
+// calls StartPolling again.
 class Poller {
  public:
-  // Handles what is there. Returns whether there was anything.
+  // Handles what is there. Returns whether there was anything; if so, the tasks and writes that it
+  // caused run before anything else is polled.
   virtual bool Poll() = 0;
   // Arranges for a watched descriptor to report the next event. The loop polls once more
   // afterwards, so that an event which came just before is not missed.
@@ -46,7 +49,8 @@ class Poller {
   friend class EventLoop;
   static constexpr size_t kNotPolled = SIZE_MAX;
   size_t index_ = kNotPolled;
-  TimePoint last_busy_;
+  uint64_t empty_polls_ = 0;  // In a row,
+  TimePoint quiet_since_;     // and the time of the first.
   bool started_since_arming_ = false;
 };
 
@@ -71,6 +75,16 @@ class EventLoop final : public Scheduler {
   void StartPolling(Poller* poller);
   void StopPolling(Poller* poller);
 
+  // While pollers are busy, epoll is asked ever less often as descriptors stay quiet. This says
+  // that one is about to be ready.
+  void ExpectDescriptor() { last_fd_event_ = now(); }
+  // From OnFdReady. If that descriptor has lately been the only busy one, starts a poller that
+  // reads it directly, which is quicker than asking epoll first. A loop has at most one such.
+  [[nodiscard]] bool TryPollDirectly(Poller* poller);
+
+  // How long the loop has had nothing to do. From Poll or OnFdReady, that is up to this event.
+  Duration idle_time() const { return spinner_.idle_time(now()); }
+
   // From outside any loop: runs `task` on the loop and waits for `latch`, which the loop must open.
   // If nothing else is of interest to the loop, the calling thread runs it meanwhile, which saves
   // two thread hops; it may then lie unattended for a few milliseconds, in case the caller comes
@@ -94,10 +108,12 @@ class EventLoop final : public Scheduler {
   void ThreadMain();
   void Turn(const Latch* goal) noexcept;
   bool PollAll();
+  bool PollOrArm(size_t index);
+  bool EpollIsDue() const;
   bool WaitForDescriptors(int timeout_ms);
+  void FinishWork();
+  void Idle();
   void Sleep();
-  void Yield();
-  Duration spin() const { return now() < crowded_until_ ? Duration() : spin_; }
   bool TryTake();
   void Vacate();
   void Summon();
@@ -105,16 +121,17 @@ class EventLoop final : public Scheduler {
 
   const UniqueFd epoll_;
   const UniqueFd wakeup_;
-  const Duration spin_;
   const std::unique_ptr<std::byte[]> scratch_;
   const std::unique_ptr<epoll_event[]> events_;
   int event_count_ = 0;
   std::vector<Poller*> pollers_;
-  TimePoint last_busy_;
+  bool pollers_have_gaps_ = false;
+  Poller* direct_poller_ = nullptr;
+  Spinner spinner_;
   TimePoint last_epoll_;
   TimePoint last_fd_event_;
-  TimePoint crowded_until_;
-  unsigned idle_turns_ = 0;
+  const void* last_watcher_ = nullptr;
+  uint64_t last_watcher_events_ = 0;  // In a row, with no sleep between.
 
   // Who runs the loop.
   alignas(64) std::atomic<State> state_{State::kRunning};

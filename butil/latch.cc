@@ -9,6 +9,7 @@
 namespace gdrpc {
 
 void Latch::Wait() {
+  if (is_open()) return;
   uint32_t seen = kClosed;
   state_.compare_exchange_strong(seen, kAwaited, std::memory_order_acquire);
   while (!is_open()) syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, kAwaited, nullptr);

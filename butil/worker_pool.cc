@@ -1,4 +1,5 @@
 #include <pthread.h>
+#include <sched.h>
 
 #include <csignal>
 #include <system_error>
@@ -41,6 +42,7 @@ bool WorkerPool::PostTask(Task* task) {
 }
 
 void WorkerPool::Recruit() {
+  if (spinning_) return called_.store(true, std::memory_order_relaxed);
   if (recruiting_) return;
   if (idle_ != 0) {
     recruiting_ = true;
@@ -66,11 +68,36 @@ void WorkerPool::ThreadMain() {
     } else if (stopping_) {
       return;
     } else {
-      ++idle_;
-      wake_.wait(lock);
-      --idle_;
-      recruiting_ = false;
+      AwaitTask(lock);
     }
+  }
+}
+
+// May return with none.
+void WorkerPool::AwaitTask(std::unique_lock<std::mutex>& lock) {
+  if (!std::exchange(spinning_, true)) {
+    Spin(lock);
+    spinning_ = false;
+    if (!queue_.empty() || stopping_) return;
+  }
+  ++idle_;
+  wake_.wait(lock);
+  --idle_;
+  recruiting_ = false;
+}
+
+void WorkerPool::Spin(std::unique_lock<std::mutex>& lock) {
+  called_.store(false, std::memory_order_relaxed);
+  lock.unlock();
+  spinner_.OnWork();
+  // The caller still holds the mutex for a moment, and waiting for it would mean sleeping.
+  while (!called_.load(std::memory_order_relaxed) || !lock.try_lock()) {
+    const TimePoint now = Clock::now();
+    spinner_.OnIdle(now);
+    if (spinner_.ShouldSleep(now)) return lock.lock();
+    if (!spinner_.ShouldYield(now)) continue;
+    sched_yield();
+    spinner_.OnYielded(now, Clock::now());
   }
 }
 
@@ -78,6 +105,7 @@ void WorkerPool::Stop() {
   std::call_once(stopped_, [this] {
     std::unique_lock lock(mutex_);
     stopping_ = true;
+    called_.store(true, std::memory_order_relaxed);
     wake_.notify_all();
     // The list may still grow, since a task that was posted may wait for another.
     for (size_t i = 0; i < threads_.size(); ++i) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <functional>
@@ -8,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include <gdrpc/butil/spinner.h>
 #include <gdrpc/butil/status.h>
 #include <gdrpc/butil/task.h>
 
@@ -20,8 +22,10 @@ Result<std::thread> StartThread(const std::string& name, std::function<void()> b
 // it never waits for another task to end before the limit is reached.
 class WorkerPool final : public Executor {
  public:
-  WorkerPool(std::string name, size_t max_threads)
-      : name_(std::move(name)), max_threads_(max_threads) {}
+  // One thread that has run out of tasks polls for up to `spin` before it sleeps, so that the next
+  // task needs no wake-up.
+  WorkerPool(std::string name, size_t max_threads, Duration spin = {})
+      : name_(std::move(name)), max_threads_(max_threads), spinner_(spin) {}
   ~WorkerPool() override { Stop(); }
 
   // Also false if there is no thread and the system refuses to start one.
@@ -36,6 +40,8 @@ class WorkerPool final : public Executor {
  private:
   void Recruit();
   void ThreadMain();
+  void AwaitTask(std::unique_lock<std::mutex>& lock);
+  void Spin(std::unique_lock<std::mutex>& lock);
 
   static inline thread_local const WorkerPool* current_ = nullptr;
 
@@ -49,8 +55,12 @@ class WorkerPool final : public Executor {
   // A thread is on its way to the queue. Only one is called at a time, and it calls the next if it
   // leaves tasks behind, so a burst of short tasks wakes few threads.
   bool recruiting_ = false;
+  bool spinning_ = false;
   bool stopping_ = false;
   std::once_flag stopped_;
+  // For the thread that spins.
+  alignas(64) std::atomic<bool> called_{false};
+  Spinner spinner_;
 };
 
 }  // namespace gdrpc

@@ -1,3 +1,3 @@
 gdrpc_test(butil_test
-  SOURCES event_loop_test.cc iobuf_test.cc scheduler_test.cc value_test.cc
+  SOURCES event_loop_test.cc iobuf_test.cc scheduler_test.cc spinner_test.cc value_test.cc
   LIBRARIES gdrpc_butil)

@@ -208,6 +208,121 @@ TEST_P(EventLoopTest, ABusyPollerStarvesNoDescriptor) {
   loop_->Stop();
 }
 
+TEST_P(EventLoopTest, WhatAPollerDeliversIsFlushedBeforeTheNextIsPolled) {
+  ScriptedPoller first;
+  ScriptedPoller second;
+  std::string order;
+  Deferred flush([&] { order += "flush "; });
+  Latch done;
+  first.poll = [&] {
+    order += "first ";
+    flush.Request(*loop_);
+    loop_->StopPolling(&first);
+    return true;
+  };
+  second.poll = [&] {
+    order += "second";
+    loop_->StopPolling(&second);
+    done.Open();
+    return false;
+  };
+  OnLoop([&] {
+    loop_->StartPolling(&first);
+    loop_->StartPolling(&second);
+  });
+  done.Wait();
+  loop_->Stop();
+  EXPECT_EQ(order, "first flush second");
+}
+
+// As among a thousand busy connections, a pass over all pollers outlasts the spin time.
+TEST_P(EventLoopTest, APollerThatIsBusyEveryFewPassesIsArmedOnlyIfTheLoopNeverSpins) {
+  ScriptedPoller slow;
+  slow.poll = [&] {
+    std::this_thread::sleep_for(std::chrono::microseconds(GetParam()));
+    return true;
+  };
+  ScriptedPoller poller;
+  int polls = 0;
+  bool armed = false;
+  Latch* done = nullptr;
+  const auto finish = [&] {
+    loop_->StopPolling(&poller);
+    done->Open();
+  };
+  poller.poll = [&] {
+    if (++polls % 40 == 0) finish();
+    return polls % 4 == 0;
+  };
+  poller.arm = [&] {
+    armed = true;
+    finish();
+  };
+  OnLoop([&] { loop_->StartPolling(&slow); });
+  // The loop may have found its core crowded before, and then does not spin for a while.
+  EXPECT_TRUE(Eventually([&] {
+    Latch finished;
+    done = &finished;
+    armed = false;
+    OnLoop([&] { loop_->StartPolling(&poller); });
+    finished.Wait();
+    return armed == (GetParam() == 0);
+  }));
+  loop_->Stop();
+}
+
+// Neither descriptor is ever read, so each is ready on every turn.
+TEST_P(EventLoopTest, OnlyADescriptorThatIsBusyAloneIsPolledDirectly) {
+  struct Candidate final : FdWatcher {
+    void OnFdReady(uint32_t /*epoll_events*/) override {
+      if (loop->TryPollDirectly(&poller)) ++accepted;
+      ++events;
+    }
+    EventLoop* loop = nullptr;
+    UniqueFd fd{eventfd(1, EFD_CLOEXEC)};
+    ScriptedPoller poller;
+    std::atomic<int> events = 0;
+    std::atomic<int> accepted = 0;
+  };
+  Candidate candidates[2];
+  const auto watch = [&](Candidate& candidate) {
+    candidate.loop = loop_.get();
+    candidate.poller.poll = [] { return true; };
+    EXPECT_OK(loop_->Watch(candidate.fd.get(), EPOLLIN, &candidate));
+  };
+  const auto unwatch = [&](Candidate& candidate) {
+    loop_->Unwatch(candidate.fd.get(), &candidate);
+  };
+  const auto await_events = [&](const Candidate& candidate) {
+    const int target = candidate.events + 100;
+    EXPECT_TRUE(Eventually([&] { return candidate.events > target; }));
+  };
+  Candidate& first = candidates[0];
+  Candidate& second = candidates[1];
+  const int expected = GetParam() == 0 ? 0 : 1;
+
+  OnLoop([&] {
+    watch(first);
+    watch(second);
+  });
+  await_events(first);
+  EXPECT_EQ(first.accepted + second.accepted, 0);
+
+  OnLoop([&] { unwatch(second); });
+  EXPECT_TRUE(Eventually([&] { return first.accepted == expected; }));
+  OnLoop([&] {
+    unwatch(first);
+    watch(second);
+  });
+  await_events(second);
+  EXPECT_EQ(second.accepted, 0);
+
+  OnLoop([&] { loop_->StopPolling(&first.poller); });
+  EXPECT_TRUE(Eventually([&] { return second.accepted == expected; }));
+  loop_->Stop();
+  EXPECT_EQ(first.accepted, expected);
+}
+
 // Each post comes at a random point of the loop's way to sleep, and nothing else would wake it.
 TEST_P(EventLoopTest, NoWakeUpIsLost) {
   std::mt19937 random(1);
