@@ -7,10 +7,17 @@
 #include <span>
 
 #include <gdrpc/butil/location.h>
+#include <gdrpc/butil/unique_fd.h>
 
 namespace gdrpc {
 
 class MemorySpace;
+
+// A place in a memfd that is sealed against shrinking.
+struct FileRange {
+  std::shared_ptr<const UniqueFd> file;
+  size_t offset = 0;
+};
 
 // A range of memory that stays valid long enough to be worth registering with NICs: a pool's
 // allocation, or one of the user's. Internal and thread-safe.
@@ -30,11 +37,12 @@ class Region {
 
   // `backing` owns the memory and keeps `space` alive. It is dropped after the notes.
   Region(std::span<std::byte> range, Location location, MemorySpace* space,
-         std::shared_ptr<const void> backing, bool writable = true)
+         std::shared_ptr<const void> backing, bool writable = true, FileRange file = {})
       : range_(range),
         location_(location),
         space_(space),
         writable_(writable),
+        file_(std::move(file)),
         backing_(std::move(backing)) {}
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
@@ -44,6 +52,8 @@ class Region {
   Location location() const { return location_; }
   MemorySpace* space() const { return space_; }  // Null for plain host memory.
   bool writable() const { return writable_; }
+  // Where another process finds a region of a host or pinned pool. For any other, `file` is null.
+  const FileRange& file() const { return file_; }
 
   // Takes no lock. The note lives as long as the region.
   const Note* FindNote(const void* owner) const {
@@ -69,6 +79,7 @@ class Region {
   Location location_;
   MemorySpace* space_;
   bool writable_;
+  FileRange file_;
   std::shared_ptr<const void> backing_;
   std::mutex adding_;
   std::atomic<Note*> notes_{nullptr};

@@ -2,16 +2,17 @@ include(${PROJECT_SOURCE_DIR}/cmake/Cuda.cmake)
 
 gdrpc_library(gdrpc_gpu
   SOURCES
-    block_cache.cc copy_plan.cc device.cc emulated_device.cc emulated_memory.cc emulated_stream.cc
-    gpu.cc gpu_set.cc host_memory.cc offset_allocator.cc pool.cc region_heap.cc stream_pool.cc
-    stream_watcher.cc work_queue.cc
+    block_cache.cc copy_plan.cc device.cc emulated_device.cc emulated_memory.cc emulated_sharing.cc
+    emulated_stream.cc gpu.cc gpu_set.cc host_memory.cc offset_allocator.cc piece_handle.cc pool.cc
+    region_heap.cc shared_memory.cc stream_pool.cc stream_watcher.cc work_queue.cc
   PUBLIC gdrpc_butil)
 
 if(GDRPC_CUDA)
   set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
   gdrpc_cuda_fatbin(${fatbin} kernels.cu copy_kernel.h)
   target_sources(gdrpc_gpu PRIVATE
-    cuda_device.cc cuda_driver.cc cuda_image.cc cuda_memory.cc cuda_stream.cc ${fatbin})
+    cuda_device.cc cuda_driver.cc cuda_image.cc cuda_memory.cc cuda_sharing.cc cuda_stream.cc
+    ${fatbin})
   set_source_files_properties(cuda_image.cc PROPERTIES
     OBJECT_DEPENDS ${fatbin} COMPILE_DEFINITIONS GDRPC_FATBIN="${fatbin}")
   target_include_directories(gdrpc_gpu SYSTEM PRIVATE ${GDRPC_CUDA_INCLUDE_DIR})

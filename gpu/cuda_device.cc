@@ -2,6 +2,7 @@
 #include <link.h>
 
 #include <atomic>
+#include <bit>
 
 #include <gdrpc/butil/error.h>
 #include <gdrpc/gpu/cuda_device.h>
@@ -141,6 +142,9 @@ Status CudaDevice::Start() {
   GDRPC_RETURN_IF_ERROR(GDRPC_CUDA_CALL(cu, DeviceGetName, model, sizeof(model) - 1, device_));
   GDRPC_RETURN_IF_ERROR(GDRPC_CUDA_CALL(cu, DeviceTotalMem, &total_memory_, device_));
   model_ = model;
+  CUuuid uuid{};
+  GDRPC_RETURN_IF_ERROR(GDRPC_CUDA_CALL(cu, DeviceGetUuid, &uuid, device_));
+  uuid_ = std::bit_cast<PieceHandle::Uuid>(uuid);
   if (Attribute(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING) == 0) {
     return Error(Code::kUnsupported, "{} has no unified addressing", model_);
   }

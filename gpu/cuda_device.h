@@ -8,11 +8,12 @@
 #include <gdrpc/gpu/cuda_driver.h>
 #include <gdrpc/gpu/device_backend.h>
 #include <gdrpc/gpu/host_memory.h>
+#include <gdrpc/gpu/piece_handle.h>
 
 namespace gdrpc {
 
 // One CUDA device, used through its primary context, which the runtime API shares. Internal. Its
-// memory is in cuda_memory.cc and its streams in cuda_stream.cc.
+// memory is in cuda_memory.cc and cuda_sharing.cc, and its streams in cuda_stream.cc.
 class CudaDevice final : public DeviceBackend {
  public:
   // CUDA is initialised, and the ordinal exists.
@@ -46,6 +47,9 @@ class CudaDevice final : public DeviceBackend {
   Reach ReachOf(const DeviceBackend& other) const override;
   bool ReachesPinned(const void* address) override;
   Status CheckRange(std::span<std::byte> range) override;
+  Result<SharedPiece> Export(std::span<std::byte> range, size_t offset) override;
+  std::unique_ptr<Mapping> NewMapping(size_t size) override;
+  Result<std::shared_ptr<void>> PinMapped(std::span<std::byte> range) override;
   MemorySpace::RemoteWrites remote_writes() const override;
   Status FlushRemoteWrites() override;
   Result<UniqueFd> ExportDmaBuf(std::span<std::byte> range) override;
@@ -55,6 +59,7 @@ class CudaDevice final : public DeviceBackend {
  private:
   class Queue;
   class Event;
+  class Import;
 
   Status Start();
   int Attribute(CUdevice_attribute attribute) const;
@@ -62,6 +67,7 @@ class CudaDevice final : public DeviceBackend {
     return std::static_pointer_cast<CudaDevice>(shared_from_this());
   }
   bool IsVmm(std::byte* address) const;
+  Result<UniqueFd> ExportVmm(CUmemGenericAllocationHandle allocation) const;
 
   const std::shared_ptr<const CudaDriver> driver_;
   const int ordinal_;
@@ -74,6 +80,7 @@ class CudaDevice final : public DeviceBackend {
   CUfunction copy_kernel_ = nullptr;
   CUfunction delay_kernel_ = nullptr;
   std::string model_;
+  PieceHandle::Uuid uuid_{};
   size_t total_memory_ = 0;
   CUmemAllocationProp vmm_{};
   size_t granularity_ = 0;

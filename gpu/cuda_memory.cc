@@ -1,5 +1,3 @@
-#include <fcntl.h>
-
 #include <algorithm>
 
 #include <fmt/format.h>
@@ -10,15 +8,12 @@
 namespace gdrpc {
 namespace {
 
-// Memory that no other process can map.
-class PrivateRegion final : public RegionMemory {
+// Memory from cuMemAlloc or cuMemHostAlloc.
+class PlainRegion final : public RegionMemory {
  public:
-  explicit PrivateRegion(DeviceMemory memory) : memory_(std::move(memory)) {}
+  explicit PlainRegion(DeviceMemory memory) : memory_(std::move(memory)) {}
 
   std::byte* data() const override { return memory_.data(); }
-  Result<SharedMemory> Share() const override {
-    return Error(Code::kUnsupported, "the CUDA driver gave memory that cannot be shared");
-  }
 
  private:
   const DeviceMemory memory_;
@@ -59,17 +54,6 @@ class VmmRegion final : public RegionMemory {
 
   std::byte* data() const override { return FromCuda(start_); }
 
-  Result<SharedMemory> Share() const override {
-    if (count_ != 1) return Error(Code::kUnsupported, "one handle cannot name {} mappings", count_);
-    const CudaScope scope = device_->Enter();
-    int fd = -1;
-    GDRPC_RETURN_IF_ERROR(GDRPC_CUDA_CALL(device_->driver(), MemExportToShareableHandle, &fd,
-                                          handles_[0], CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-                                          0));
-    fcntl(fd, F_SETFD, FD_CLOEXEC);
-    return SharedMemory{UniqueFd(fd)};
-  }
-
  private:
   const std::shared_ptr<CudaDevice> device_;
   const size_t count_;
@@ -91,7 +75,7 @@ class RegisteredRegion final : public RegionMemory {
   }
 
   std::byte* data() const override { return memory_->data(); }
-  Result<SharedMemory> Share() const override { return memory_->Share(); }
+  FileRange file() const override { return memory_->file(); }
 
  private:
   const std::shared_ptr<CudaDevice> device_;
@@ -136,7 +120,7 @@ Result<std::unique_ptr<RegionMemory>> CudaDevice::AllocateRegion(size_t size) {
   if (shareable.ok() || shareable.status().code() == Code::kOutOfMemory) return shareable;
   // cuMemAlloc packs smaller allocations together, so that they need not start on a page.
   GDRPC_ASSIGN_OR_RETURN(DeviceMemory memory, Allocate(RoundUp(size, size_t{2} << 20)));
-  return std::make_unique<PrivateRegion>(std::move(memory));
+  return std::make_unique<PlainRegion>(std::move(memory));
 }
 
 Result<std::unique_ptr<RegionMemory>> CudaDevice::AllocatePinned(size_t size) {
@@ -157,7 +141,7 @@ Result<std::unique_ptr<RegionMemory>> CudaDevice::AllocatePinned(size_t size) {
     const CudaScope scope = self->Enter();
     self->driver().MemFreeHost(pinned);
   };
-  return std::make_unique<PrivateRegion>(DeviceMemory({static_cast<std::byte*>(data), free}, size));
+  return std::make_unique<PlainRegion>(DeviceMemory({static_cast<std::byte*>(data), free}, size));
 }
 
 bool CudaDevice::ReachesPinned(const void* address) {

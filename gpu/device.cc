@@ -48,6 +48,17 @@ Status DeviceBackend::Overrun(std::span<std::byte> range, size_t allocated) cons
       range.size(), fmt::ptr(range.data()), name(), allocated);
 }
 
+Status DeviceBackend::Unshareable(std::string_view kind) {
+  return Error(Code::kUnsupported,
+               "{} cannot be shared with another process; use cudaMalloc or the device pool", kind);
+}
+
+Result<std::span<std::byte>> DeviceBackend::RestOf(std::span<std::byte> range, size_t offset) {
+  if (offset < range.size()) return range.subspan(offset);
+  return Error(Code::kInvalidArgument, "offset {} lies outside a range of {} bytes", offset,
+               range.size());
+}
+
 Status DeviceBackend::CheckWholePages(std::span<std::byte> range) {
   if (!range.empty() &&
       (reinterpret_cast<size_t>(range.data()) | range.size()) % HostPageSize() == 0)

@@ -14,6 +14,7 @@
 #include <gdrpc/gpu/device.h>
 #include <gdrpc/gpu/options.h>
 #include <gdrpc/gpu/region_memory.h>
+#include <gdrpc/gpu/shared_memory.h>
 
 namespace gdrpc {
 
@@ -73,6 +74,16 @@ class DeviceBackend : public Device, public std::enable_shared_from_this<DeviceB
   // Fails unless the range lies in one allocation of this device, or in adjoining VMM mappings.
   virtual Status CheckRange(std::span<std::byte> range) = 0;
 
+  // The piece that starts `offset` bytes into a range of this device's memory. Fails with
+  // kUnsupported for memory of a kind that cannot be shared.
+  virtual Result<SharedPiece> Export(std::span<std::byte> range, size_t offset) = 0;
+  // Where this device's kernels and plain copies can read a range that any process exported, this
+  // one too. Another GPU's memory needs peer access.
+  virtual std::unique_ptr<Mapping> NewMapping(size_t size) = 0;
+  // Makes what MapSharedFile gave count as pinned for all devices, until the result is dropped,
+  // which must come before it is unmapped.
+  virtual Result<std::shared_ptr<void>> PinMapped(std::span<std::byte> range) = 0;
+
   // These mean what they mean in MemorySpace.
   virtual MemorySpace::RemoteWrites remote_writes() const = 0;
   virtual Status FlushRemoteWrites() = 0;
@@ -84,6 +95,8 @@ class DeviceBackend : public Device, public std::enable_shared_from_this<DeviceB
   // Failures that read the same on every backend.
   Status OutOfMemory(size_t size);
   Status Overrun(std::span<std::byte> range, size_t allocated) const;
+  static Status Unshareable(std::string_view kind);
+  static Result<std::span<std::byte>> RestOf(std::span<std::byte> range, size_t offset);
   static Status CheckWholePages(std::span<std::byte> range);
 };
 

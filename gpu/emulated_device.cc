@@ -13,6 +13,7 @@
 #include <gdrpc/butil/units.h>
 #include <gdrpc/gpu/emulated_device.h>
 #include <gdrpc/gpu/emulated_memory.h>
+#include <gdrpc/gpu/emulated_sharing.h>
 #include <gdrpc/gpu/emulated_stream.h>
 #include <gdrpc/gpu/host_memory.h>
 
@@ -32,15 +33,25 @@ struct DmaBufRecord {
 
 class EmulatedRegion final : public RegionMemory {
  public:
-  EmulatedRegion(DeviceMemory memory, const EmulatedMemory& space)
-      : memory_(std::move(memory)), space_(space) {}
+  explicit EmulatedRegion(DeviceMemory memory) : memory_(std::move(memory)) {}
 
   std::byte* data() const override { return memory_.data(); }
-  Result<SharedMemory> Share() const override { return space_.Share(data()); }
 
  private:
   const DeviceMemory memory_;
-  const EmulatedMemory& space_;
+};
+
+class PinnedRegion final : public RegionMemory {
+ public:
+  PinnedRegion(std::unique_ptr<RegionMemory> memory, size_t size, int ordinal)
+      : memory_(std::move(memory)), pinned_(EmulatedMemory::Pin({data(), size}, ordinal)) {}
+
+  std::byte* data() const override { return memory_->data(); }
+  FileRange file() const override { return memory_->file(); }
+
+ private:
+  const std::unique_ptr<RegionMemory> memory_;
+  const std::shared_ptr<void> pinned_;
 };
 
 class Emulation final : public EmulatedDevice {
@@ -74,12 +85,13 @@ class Emulation final : public EmulatedDevice {
   }
 
   Result<std::unique_ptr<RegionMemory>> AllocateRegion(size_t size) override {
-    GDRPC_ASSIGN_OR_RETURN(DeviceMemory memory, Allocate(size));
-    return std::make_unique<EmulatedRegion>(std::move(memory), *memory_);
+    GDRPC_ASSIGN_OR_RETURN(DeviceMemory memory,
+                           AllocateAs(size, RoundUp(size, HostPageSize()), false));
+    return std::make_unique<EmulatedRegion>(std::move(memory));
   }
   Result<std::unique_ptr<RegionMemory>> AllocatePinned(size_t size) override {
     GDRPC_ASSIGN_OR_RETURN(auto memory, pinned_.Allocate(size));
-    return EmulatedMemory::Pin(std::move(memory), size, ordinal_);
+    return std::make_unique<PinnedRegion>(std::move(memory), size, ordinal_);
   }
 
   Result<std::unique_ptr<StreamBackend>> NewStream(Priority) override {
@@ -109,6 +121,22 @@ class Emulation final : public EmulatedDevice {
     GDRPC_ASSIGN_OR_RETURN(const EmulatedMemory::Found found, FindOwn(range.first(0)));
     return range.size() <= found.bytes_left ? Status() : Overrun(range, found.bytes_left);
   }
+
+  Result<SharedPiece> Export(std::span<std::byte> range, size_t offset) override {
+    GDRPC_ASSIGN_OR_RETURN(const std::span<std::byte> rest, RestOf(range, offset));
+    GDRPC_ASSIGN_OR_RETURN(const EmulatedMemory::Found found, FindOwn(rest));
+    if (rest.size() > found.bytes_left) return Overrun(rest, found.bytes_left);
+    if (found.allocation->managed) return Unshareable("managed memory");
+    if (found.allocation->file.file == nullptr) return Unshareable("imported memory");
+    return ExportEmulated(ordinal_, *found.allocation, rest);
+  }
+  std::unique_ptr<Mapping> NewMapping(size_t size) override {
+    return NewEmulatedMapping(shared_from_this(), *memory_, peer_access_, size);
+  }
+  Result<std::shared_ptr<void>> PinMapped(std::span<std::byte> range) override {
+    return EmulatedMemory::Pin(range, ordinal_);
+  }
+  void set_peer_access(bool access) override { peer_access_ = access; }
 
   RemoteWrites remote_writes() const override { return remote_writes_; }
   void set_remote_writes(RemoteWrites writes) override { remote_writes_ = writes; }
@@ -184,7 +212,7 @@ class Emulation final : public EmulatedDevice {
 
   Result<DeviceMemory> AllocateAs(size_t size, size_t mapping_size, bool managed) {
     if (size == 0) return DeviceMemory();
-    std::byte* data = memory_->Allocate(size, mapping_size, managed);
+    GDRPC_ASSIGN_OR_RETURN(std::byte * data, memory_->Allocate(size, mapping_size, managed));
     if (data == nullptr) return OutOfMemory(size);
     return DeviceMemory(
         {data, [this, self = shared_from_this()](std::byte* freed) { memory_->Free(freed); }},
@@ -224,6 +252,7 @@ class Emulation final : public EmulatedDevice {
   MemfdSource pinned_{"gdrpc-pinned"};
   std::atomic<RemoteWrites> remote_writes_{RemoteWrites::kNeedFlush};
   std::atomic<bool> refuse_dma_buf_{false};
+  std::atomic<bool> peer_access_{true};
   CopyFaults faults_;
   EmulatedStream default_stream_{nullptr, *memory_, faults_};
 };
@@ -334,6 +363,8 @@ std::byte* EmulatedDevice::Backing(const void* address, size_t size) {
 std::byte* EmulatedDevice::AddressOfBacking(const void* backing) {
   return EmulatedMemory::AddressOfBacking(backing);
 }
+
+size_t EmulatedDevice::MappedBytes() { return EmulatedMemory::ImportedBytes(); }
 
 std::span<std::byte> EmulatedDevice::DmaBufRange(int fd) {
   DmaBufRecord record{};

@@ -4,6 +4,7 @@
 //
 // Device addresses are mapped PROT_NONE, so the CPU faults on them. The bytes are in a backing
 // mapping at the same page offset. Freeing memory discards its pages, and its address is reused.
+// Regions and AllocateMappings are shared as VMM memory is, and Allocate as by legacy IPC.
 
 #include <cstddef>
 #include <cstdint>
@@ -39,7 +40,7 @@ class EmulatedDevice : public DeviceBackend {
   // Null if `device` is not emulated.
   static EmulatedDevice* From(Device& device) { return dynamic_cast<EmulatedDevice*>(&device); }
 
-  // These five cover every emulated device in the process.
+  // These six cover every emulated device in the process.
 
   // Whether `address` is a device address, allocated or not.
   static bool Contains(const void* address);
@@ -53,6 +54,8 @@ class EmulatedDevice : public DeviceBackend {
   // The device range that a descriptor from ExportDmaBuf stands for; empty for any other. The
   // descriptor is a memfd that only names the range: its bytes are at Backing.
   static std::span<std::byte> DmaBufRange(int fd);
+  // The total size of the complete mappings that NewMapping made.
+  static size_t MappedBytes();
 
   // Calls `observer` during each flush, on the flushing thread, until the result is dropped.
   // Dropping it waits for a call in progress.
@@ -61,6 +64,8 @@ class EmulatedDevice : public DeviceBackend {
   virtual void set_remote_writes(MemorySpace::RemoteWrites writes) = 0;
   // While set, ExportDmaBuf fails with kUnsupported.
   virtual void set_refuse_dma_buf(bool refuse) = 0;
+  // The default is true. While false, it cannot map the memory of a device with another ordinal.
+  virtual void set_peer_access(bool access) = 0;
 
   // The next copy or copy kernel queued on any stream moves nothing, and fails with kDeviceFailed.
   virtual void FailNextCopy() = 0;

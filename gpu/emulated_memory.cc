@@ -20,6 +20,11 @@ struct Registry {
     size_t size;
     int ordinal;
   };
+  struct Imported {
+    std::shared_ptr<const EmulatedMemory::Allocation> allocation;
+    std::byte* backing;
+    const EmulatedMemory* memory;
+  };
 
   // Never destroyed, since buffers may be dropped at process exit.
   static Registry& Get() {
@@ -31,6 +36,7 @@ struct Registry {
   std::shared_mutex mutex;
   std::vector<EmulatedMemory*> devices;
   std::map<const std::byte*, Pinned> pinned;
+  std::map<const std::byte*, Imported> imported;
 };
 
 // Huge if `address` lies before `start`.
@@ -38,24 +44,16 @@ size_t Distance(const void* start, const void* address) {
   return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(start);
 }
 
-class PinnedRegion final : public RegionMemory {
- public:
-  PinnedRegion(std::unique_ptr<RegionMemory> memory, Registry::Pinned pinned)
-      : memory_(std::move(memory)) {
-    const std::lock_guard lock(Registry::Get().mutex);
-    Registry::Get().pinned.emplace(memory_->data(), pinned);
-  }
-  ~PinnedRegion() override {
-    const std::lock_guard lock(Registry::Get().mutex);
-    Registry::Get().pinned.erase(memory_->data());
-  }
-
-  std::byte* data() const override { return memory_->data(); }
-  Result<SharedMemory> Share() const override { return memory_->Share(); }
-
- private:
-  const std::unique_ptr<RegionMemory> memory_;
-};
+// Keeps an entry in one of the registry's maps while the result lives.
+template <typename Entry>
+std::shared_ptr<void> Enter(std::map<const std::byte*, Entry>& map, std::byte* start, Entry entry) {
+  const std::lock_guard lock(Registry::Get().mutex);
+  map.emplace(start, entry);
+  return {start, [&map](std::byte* key) {
+            const std::lock_guard lock(Registry::Get().mutex);
+            map.erase(key);
+          }};
+}
 
 }  // namespace
 
@@ -106,7 +104,7 @@ std::optional<EmulatedMemory::Found> EmulatedMemory::Find(const void* address) {
     if (auto next = memory->allocations_.upper_bound(offset);
         next != memory->allocations_.begin()) {
       const auto& [start, allocation] = *--next;
-      const size_t end = start + allocation.range.size();
+      const size_t end = start + allocation->range.size();
       if (offset < RoundUp(end, registry.page)) {
         found.allocation = allocation;
         found.bytes_left = end - std::min(offset, end);
@@ -115,7 +113,14 @@ std::optional<EmulatedMemory::Found> EmulatedMemory::Find(const void* address) {
     }
     return found;
   }
-  return std::nullopt;
+  auto next = registry.imported.upper_bound(static_cast<const std::byte*>(address));
+  if (next == registry.imported.begin()) return std::nullopt;
+  const auto& [allocation, backing, memory] = (--next)->second;
+  const std::span<std::byte> range = allocation->range;
+  const size_t offset = Distance(range.data(), address);
+  if (offset >= range.size()) return std::nullopt;
+  const size_t left = range.size() - offset;
+  return Found{memory, memory->device_, backing + offset, allocation, left, left};
 }
 
 std::byte* EmulatedMemory::AddressOfBacking(const void* backing) {
@@ -127,9 +132,21 @@ std::byte* EmulatedMemory::AddressOfBacking(const void* backing) {
   return nullptr;
 }
 
-std::unique_ptr<RegionMemory> EmulatedMemory::Pin(std::unique_ptr<RegionMemory> memory, size_t size,
-                                                  int ordinal) {
-  return std::make_unique<PinnedRegion>(std::move(memory), Registry::Pinned{size, ordinal});
+std::shared_ptr<void> EmulatedMemory::Pin(std::span<std::byte> range, int ordinal) {
+  return Enter(Registry::Get().pinned, range.data(), {range.size(), ordinal});
+}
+
+std::shared_ptr<void> EmulatedMemory::Import(std::span<std::byte> range, std::byte* backing) const {
+  return Enter(Registry::Get().imported, range.data(),
+               {std::make_shared<Allocation>(Allocation{range}), backing, this});
+}
+
+size_t EmulatedMemory::ImportedBytes() {
+  const std::shared_lock lock(Registry::Get().mutex);
+  size_t bytes = 0;
+  for (const auto& [start, imported] : Registry::Get().imported)
+    bytes += imported.allocation->range.size();
+  return bytes;
 }
 
 std::optional<int> EmulatedMemory::PinnedBy(const void* address, size_t size) {
@@ -148,13 +165,34 @@ size_t EmulatedMemory::free_bytes() const {
   return size_ - used_;
 }
 
-std::byte* EmulatedMemory::Allocate(size_t size, size_t mapping_size, bool managed) {
+bool EmulatedMemory::Back(size_t offset, size_t size, const FileRange& file) {
+  std::byte* at = backing_->data() + offset;
+  const int flags = MAP_SHARED | MAP_FIXED;
+  if (mmap(at, size, PROT_READ | PROT_WRITE, flags, file.file->get(), file.offset) != at) {
+    return false;
+  }
+  madvise(at, size, MADV_DONTDUMP);
+  return true;
+}
+
+Result<std::byte*> EmulatedMemory::Allocate(size_t size, size_t mapping_size, bool managed) {
   if (size > size_) return nullptr;
   const size_t pages = RoundUp(size, Registry::Get().page);
+  FileRange file = backing_->file();
+  if (mapping_size != 0) {
+    GDRPC_ASSIGN_OR_RETURN(UniqueFd fd, NewSealedFile("gdrpc-emulated", pages));
+    file = {std::make_shared<UniqueFd>(std::move(fd))};
+  }
   const std::lock_guard lock(Registry::Get().mutex);
   const std::optional<size_t> offset = allocator_.Allocate(pages);
   if (!offset) return nullptr;
-  allocations_[*offset] = {{addresses_ + *offset, size}, mapping_size, managed};
+  if (mapping_size == 0) {
+    file.offset += *offset;
+  } else if (!Back(*offset, pages, file)) {
+    return nullptr;  // The addresses stay taken, as they may have lost their backing.
+  }
+  allocations_[*offset] = std::make_shared<Allocation>(
+      Allocation{{addresses_ + *offset, size}, mapping_size, managed, std::move(file)});
   used_ += pages;
   return addresses_ + *offset;
 }
@@ -164,19 +202,19 @@ void EmulatedMemory::Free(std::byte* address) {
   if (getpid() != creator_) return;  // A forked child shares the pages.
   const size_t offset = address - addresses_;
   std::unique_lock lock(registry.mutex);
-  const size_t pages = RoundUp(allocations_.extract(offset).mapped().range.size(), registry.page);
+  const Allocation freed = *allocations_.extract(offset).mapped();
+  const size_t pages = RoundUp(freed.range.size(), registry.page);
   lock.unlock();
   // As on a GPU, a registration that outlives the allocation keeps the old pages, not the address.
-  madvise(backing_->data() + offset, pages, MADV_REMOVE);
+  if (freed.mapping_size == 0) {
+    madvise(backing_->data() + offset, pages, MADV_REMOVE);
+  } else if (const FileRange own = backing_->file();
+             !Back(offset, pages, {own.file, own.offset + offset})) {
+    return;
+  }
   lock.lock();
   allocator_.Free(offset);
   used_ -= pages;
-}
-
-Result<SharedMemory> EmulatedMemory::Share(const std::byte* address) const {
-  GDRPC_ASSIGN_OR_RETURN(SharedMemory shared, backing_->Share());
-  shared.offset += address - addresses_;
-  return shared;
 }
 
 }  // namespace gdrpc

@@ -68,6 +68,8 @@ Device& Gpu::device() { return *backend_; }
 
 int Gpu::ordinal() const { return backend_->ordinal(); }
 
+bool Gpu::shares_pinned() const { return stream_pool_->pinned_in_file(); }
+
 void Gpu::Drain() { stream_pool_->Drain(); }
 
 GpuCounters Gpu::counters() const {

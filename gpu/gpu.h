@@ -43,6 +43,9 @@ class Gpu final : public MemorySpace, public std::enable_shared_from_this<Gpu> {
   Pool& pinned_pool() { return pinned_pool_; }
   // A pool with a budget of its own, which keeps this GPU alive.
   std::shared_ptr<Pool> NewPinnedPool(PoolOptions options, Pool::GrowthCheck check = {});
+  // Whether the regions of its pinned pools have a file. One that the driver would not register
+  // has none even so.
+  bool shares_pinned() const;
 
   // Waits until no copy or flush is in flight. Not from one of their callbacks.
   void Drain();

@@ -26,14 +26,7 @@ class MemfdRegion final : public RegionMemory {
   }
 
   std::byte* data() const override { return mapping_.data(); }
-
-  Result<SharedMemory> Share() const override {
-    UniqueFd copy(fcntl(file_->get(), F_DUPFD_CLOEXEC, 0));
-    if (!copy.valid()) {
-      return Error(Code::kSystemError, "cannot duplicate a memfd: {}", ErrnoText(errno));
-    }
-    return SharedMemory{std::move(copy), offset_};
-  }
+  FileRange file() const override { return {file_, offset_}; }
 
  private:
   const std::shared_ptr<UniqueFd> file_;
@@ -60,6 +53,16 @@ size_t HostPageSize() { return sysconf(_SC_PAGESIZE); }
 
 size_t HostMemorySize() { return sysconf(_SC_PHYS_PAGES) * HostPageSize(); }
 
+Result<UniqueFd> NewSealedFile(const char* name, size_t size) {
+  UniqueFd fd(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!fd.valid() || fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) != 0 ||
+      ftruncate(fd.get(), size) != 0) {
+    return Error(errno == ENOMEM ? Code::kOutOfMemory : Code::kSystemError,
+                 "cannot make a file for shared memory: {}", ErrnoText(errno));
+  }
+  return fd;
+}
+
 Result<std::unique_ptr<RegionMemory>> MemfdSource::Allocate(size_t size) {
   const size_t limit = FileSizeLimit();
   if (size > limit) {
@@ -73,11 +76,7 @@ Result<std::unique_ptr<RegionMemory>> MemfdSource::Allocate(size_t size) {
   const std::lock_guard lock(mutex_);
   std::shared_ptr<UniqueFd> file = file_.lock();
   if (file == nullptr || file_size_ > limit - size) {
-    UniqueFd fd(memfd_create(name_, MFD_CLOEXEC | MFD_ALLOW_SEALING));
-    if (!fd.valid()) return Failure("memfd_create", size);
-    if (fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) != 0) {
-      return Failure("fcntl", size);
-    }
+    GDRPC_ASSIGN_OR_RETURN(UniqueFd fd, NewSealedFile(name_, 0));
     file_ = file = std::make_shared<UniqueFd>(std::move(fd));
     file_size_ = 0;
   }

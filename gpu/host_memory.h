@@ -13,6 +13,9 @@ namespace gdrpc {
 size_t HostPageSize();
 size_t HostMemorySize();
 
+// A memfd that can only grow. `size` is within the process's file size limit.
+Result<UniqueFd> NewSealedFile(const char* name, size_t size);
+
 // Cuts regions from one memfd, so that any number of them cost a single descriptor. The file is
 // sealed against shrinking, so that no holder of it can make a mapping fault. Offsets are never
 // reused; a released region becomes a hole. Thread-safe, and regions may outlive it.

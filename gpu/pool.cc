@@ -88,10 +88,7 @@ class Pool::Core {
   }
 
  private:
-  struct NewRegion {
-    std::shared_ptr<Region> region;
-    const RegionMemory* memory;
-  };
+  using NewRegion = std::shared_ptr<Region>;
 
   size_t Limit(double share) const {
     if (share >= 1) return budget_;
@@ -181,7 +178,7 @@ class Pool::Core {
     Result<NewRegion> grown = Grow(size, lock);
     growing_ = false;
     grown_.notify_all();
-    if (grown.ok()) heap_.Add(std::move(grown->region), grown->memory);
+    if (grown.ok()) heap_.Add(std::move(*grown));
     if (PoolBlock* block = TakeLocked(size)) return block;
     return grown.status();
   }
@@ -214,11 +211,12 @@ class Pool::Core {
       memory = source_(size);
     }
     if (!memory.ok()) return memory.status();
-    const RegionMemory* view = memory->get();
-    auto region = std::make_shared<Region>(std::span(view->data(), size), location_, space_,
-                                           std::move(*memory));
+    const std::span range((*memory)->data(), size);
+    FileRange file = (*memory)->file();
+    auto region = std::make_shared<Region>(range, location_, space_, std::move(*memory),
+                                           /*writable=*/true, std::move(file));
     if (check_) GDRPC_RETURN_IF_ERROR(check_(*region));
-    return NewRegion{std::move(region), view};
+    return region;
   }
 
   bool ReleaseAllIdle() {
@@ -289,15 +287,6 @@ std::shared_ptr<Region> Pool::FindRegion(const void* address, size_t size) const
   auto both = std::make_shared<std::pair<std::shared_ptr<Pool>, std::shared_ptr<Region>>>(
       shared_from_this(), entry->region);
   return {both, entry->region.get()};
-}
-
-Result<SharedMemory> Pool::Share(const Region& region) const {
-  const std::optional<RegionHeap::Entry> entry = core_->Find(region.range().data(), 1);
-  if (!entry || entry->region.get() != &region) {
-    return Error(Code::kInvalidArgument, "the region at {} does not belong to this pool",
-                 fmt::ptr(region.range().data()));
-  }
-  return entry->memory->Share();
 }
 
 }  // namespace gdrpc

@@ -48,8 +48,6 @@ class Pool {
 
   // The region that holds the whole range, or null. The result keeps the pool alive.
   std::shared_ptr<Region> FindRegion(const void* address, size_t size) const;
-  // A descriptor by which another process can map one of this pool's regions. May block.
-  Result<SharedMemory> Share(const Region& region) const;
 
  private:
   class Core;

@@ -12,12 +12,12 @@ size_t SizeOf(const RegionHeap::Entry& entry) { return entry.region->range().siz
 
 }  // namespace
 
-void RegionHeap::Add(std::shared_ptr<Region> region, const RegionMemory* memory) {
+void RegionHeap::Add(std::shared_ptr<Region> region) {
   const size_t start = StartOf(*region);
   const size_t size = region->range().size();
   const bool exclusive = size > region_size_;
   if (!exclusive) best_fit_.AddRange(start, size);
-  entries_.emplace(start, Entry{std::move(region), memory, exclusive});
+  entries_.emplace(start, Entry{std::move(region), exclusive});
   reserved_ += size;
 }
 

@@ -8,7 +8,6 @@
 
 #include <gdrpc/butil/region.h>
 #include <gdrpc/gpu/offset_allocator.h>
-#include <gdrpc/gpu/region_memory.h>
 
 namespace gdrpc {
 
@@ -21,8 +20,7 @@ class RegionHeap {
  public:
   struct Entry {
     std::shared_ptr<Region> region;
-    const RegionMemory* memory;  // Owned by the region.
-    bool exclusive;              // Holds one block at a time, so that no small one can pin it.
+    bool exclusive;  // Holds one block at a time, so that no small one can pin it.
     size_t blocks = 0;
   };
   struct Place {
@@ -37,7 +35,7 @@ class RegionHeap {
   RegionHeap(size_t region_size, size_t buddy_range)
       : region_size_(region_size), buddy_(buddy_range) {}
 
-  void Add(std::shared_ptr<Region> region, const RegionMemory* memory);
+  void Add(std::shared_ptr<Region> region);
   // Takes out idle regions, smallest first, until at most `reserved` bytes are left.
   void ReleaseIdle(size_t reserved, Released& released);
   // Takes out idle exclusive regions, smallest first, until at most `count` are left.

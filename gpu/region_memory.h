@@ -5,16 +5,10 @@
 #include <memory>
 #include <span>
 
+#include <gdrpc/butil/region.h>
 #include <gdrpc/butil/status.h>
-#include <gdrpc/butil/unique_fd.h>
 
 namespace gdrpc {
-
-// What another process needs to map a region: a memfd, or a CUDA allocation handle.
-struct SharedMemory {
-  UniqueFd fd;
-  size_t offset = 0;
-};
 
 // Owns the memory of one region, which starts on a page and can be registered up to the end of its
 // last page. Destroying it may block in the driver. Internal.
@@ -26,8 +20,8 @@ class RegionMemory {
   virtual ~RegionMemory() = default;
 
   virtual std::byte* data() const = 0;
-  // Makes a new descriptor. Fails with kUnsupported where the driver gave no shareable memory.
-  virtual Result<SharedMemory> Share() const = 0;
+  // Null unless it is host memory that another process can map.
+  virtual FileRange file() const { return {}; }
 };
 
 // Thread-safe and blocking. Fails with kOutOfMemory if releasing other regions may help.

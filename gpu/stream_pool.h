@@ -36,6 +36,8 @@ class StreamPool {
 
   void Drain();
   GpuCounters counters() const;
+  // Whether the pinned memory that it was given lies in a file.
+  bool pinned_in_file() const { return lane_memory_->file().file != nullptr; }
 
  private:
   static constexpr size_t kLanes = 8;

@@ -11,7 +11,8 @@ else()
 endif()
 target_compile_definitions(gdrpc_gpu_backends PRIVATE GDRPC_FAKE_CUDA="${fake_cuda}")
 
-gdrpc_test(device_test SOURCES copy_test.cc device_test.cc LIBRARIES gdrpc_gpu_backends)
+gdrpc_test(device_test SOURCES copy_test.cc device_test.cc sharing_test.cc
+           LIBRARIES gdrpc_gpu_backends)
 if(GDRPC_CUDA)
   target_sources(device_test PRIVATE cuda_test.cc)
   target_include_directories(device_test SYSTEM PRIVATE ${GDRPC_CUDA_INCLUDE_DIR})

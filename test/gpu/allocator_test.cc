@@ -172,12 +172,12 @@ TEST(PoolTest, RandomBlocksAreAlignedAndApartAndOutliveThePool) {
     slots[random() % slots.size()] = block;
   }
   const auto region = pool->FindRegion(slots[0].part(0).data, 1);
-  const SharedMemory shared = Must(pool->Share(*region));
-  EXPECT_NE(ftruncate(shared.fd.get(), 0), 0);
+  const FileRange& shared = region->file();
+  EXPECT_NE(ftruncate(shared.file->get(), 0), 0);
   pool.reset();
   char seen = 0;
   region->range()[0] = std::byte{'s'};
-  EXPECT_EQ(pread(shared.fd.get(), &seen, 1, shared.offset), 1);
+  EXPECT_EQ(pread(shared.file->get(), &seen, 1, shared.offset), 1);
   EXPECT_EQ(seen, 's');
 }
 

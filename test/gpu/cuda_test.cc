@@ -26,7 +26,31 @@ TEST_P(DriverTest, M9_StreamOrderedMemoryIsNotRegistrable) {
   const GpuSet::Located located = Must(gpus_->Locate(FromCuda(address + 1), kMiB - 1));
   EXPECT_EQ(located.location, Location::Device(0));
   EXPECT_FALSE(located.registrable);
+  EXPECT_FAILS(gpu_->backend().Export({FromCuda(address), kMiB}, 0), Code::kUnsupported,
+               "cudaMallocAsync");
   EXPECT_EQ(cuda.driver().MemFree(address), CUDA_SUCCESS);
+}
+
+TEST_P(DriverTest, VmmMemoryWithNoHandleTypeIsNotExported) {
+  auto& cuda = dynamic_cast<CudaDevice&>(gpu_->backend());
+  const size_t size = cuda.granularity();
+  if (size == 0) GTEST_SKIP() << "the device has no VMM";
+  const CudaDriver& cu = cuda.driver();
+  const CudaScope scope = cuda.Enter();
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  CUmemGenericAllocationHandle handle = 0;
+  CUdeviceptr address = 0;
+  ASSERT_EQ(cu.MemCreate(&handle, size, &properties, 0), CUDA_SUCCESS);
+  ASSERT_EQ(cu.MemAddressReserve(&address, size, 0, 0, 0), CUDA_SUCCESS);
+  ASSERT_EQ(cu.MemMap(address, size, 0, handle, 0), CUDA_SUCCESS);
+  ASSERT_EQ(cu.MemSetAccess(address, size, &access, 1), CUDA_SUCCESS);
+  EXPECT_FAILS(cuda.Export({FromCuda(address), size}, 0), Code::kUnsupported, "cuMemCreate");
+  cu.MemUnmap(address, size);
+  cu.MemRelease(handle);
+  cu.MemAddressFree(address, size);
 }
 
 // Shutting down drops the callback that held the buffers, and the pools go while the stream has yet

@@ -77,7 +77,6 @@ TEST_P(DeviceTest, ExportsRegionsAndFlushes) {
   EXPECT_EQ(fcntl(fd->get(), F_GETFD), FD_CLOEXEC);
   EXPECT_FAILS(gpu_->ExportDmaBuf(region->range().subspan(1)), Code::kInvalidArgument, "pages");
   EXPECT_EQ(gpu_->counters().dma_buf_exports, 1);
-  EXPECT_EQ(fcntl(Must(gpu_->device_pool().Share(*region)).fd.get(), F_GETFD), FD_CLOEXEC);
   Outcome flushed;
   gpu_->FlushRemoteWrites(flushed.Callback());
   EXPECT_EQ(flushed.Wait().ok(), gpu_->remote_writes() != MemorySpace::RemoteWrites::kNeverCertain);

@@ -45,6 +45,14 @@ CUresult DeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice d
   return Give(value, device == 0 ? 1 : 0);
 }
 
+CUresult DeviceGetUuid(CUuuid* uuid, CUdevice device) {
+  return Give(uuid, CUuuid{{'G', 'P', 'U', static_cast<char>(device)}});
+}
+
+CUresult CanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  return Give(can, Reaches(device, peer) ? 1 : 0);
+}
+
 CUresult Retain(CUcontext* context, CUdevice device) {
   ++Retained(&contexts[device]);
   return Give(context, &contexts[device]);
@@ -87,6 +95,8 @@ FunctionTable AllFunctions() {
       FAKE(DeviceGetName, 2000, DeviceGetName),
       FAKE(DeviceTotalMem, 3020, [](size_t* size, CUdevice) { return Give(size, kDeviceMemory); }),
       FAKE(DeviceGetAttribute, 2000, DeviceGetAttribute),
+      FAKE(DeviceGetUuid, 11040, DeviceGetUuid),
+      FAKE(DeviceCanAccessPeer, 4000, CanAccessPeer),
       FAKE(DevicePrimaryCtxRetain, 7000, Retain),
       FAKE(DevicePrimaryCtxRelease, 11000, Release),
       FAKE(CtxPushCurrent, 4000, Push),
@@ -104,6 +114,8 @@ FunctionTable AllFunctions() {
 }  // namespace
 
 bool Initialised() { return initialised; }
+
+CUcontext ContextOf(int ordinal) { return &contexts[ordinal]; }
 
 CUcontext CurrentOrNull() { return depth == 0 ? nullptr : stack[depth - 1]; }
 

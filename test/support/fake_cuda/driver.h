@@ -33,6 +33,8 @@ namespace gdrpc::fake_cuda {
 // the fallbacks run too.
 inline constexpr int kDevices = 2;
 inline constexpr size_t kDeviceMemory = size_t{4} << 30;
+// Peer access goes one way only, for the same reason.
+inline bool Reaches(int device, int peer) { return device == 1 && peer == 0; }
 
 using FunctionTable = std::map<std::string_view, std::pair<int, void*>>;
 FunctionTable MemoryFunctions();
@@ -44,13 +46,15 @@ FunctionTable StreamFunctions();
 }
 
 bool Initialised();
+CUcontext ContextOf(int ordinal);
 // Null if there is none.
 CUcontext CurrentOrNull();
 // Requires a live current context, and relaxed capture mode.
 CUcontext Current();
 
-// Where the CPU finds a range. Null unless it is pinned, or in one allocation of that device.
-void* Resolve(CUdeviceptr address, size_t size, int ordinal);
+// Where the CPU finds a range. Null unless it is pinned, or in one allocation that the device may
+// access.
+void* Resolve(CUdeviceptr address, size_t size, int ordinal, bool writing = false);
 // False for pageable host memory.
 bool IsKnown(CUdeviceptr address);
 

@@ -1,7 +1,9 @@
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include <gdrpc/gpu/offset_allocator.h>
 #include <gdrpc/gpu/region_memory.h>
@@ -14,17 +16,24 @@ namespace {
 constexpr size_t kArena = size_t{16} << 30;
 constexpr size_t kGranularity = size_t{2} << 20;
 
-enum class Kind { kDevice, kManaged, kPooled, kMapping, kPinned };
+enum class Kind { kDevice, kManaged, kPooled, kMapping, kOpened, kPinned };
 struct Range {
   size_t size;
   Kind kind;
   int ordinal;
   CUmemGenericAllocationHandle handle = 0;
-  bool accessible = true;
+  unsigned readers = 0;  // A bit for each device.
+  bool writable = true;
+  CUdeviceptr exported = 0;  // What an opened IPC handle stands for.
+  int opens = 0;
 };
+// A descriptor that was exported does not count as a reference here, as nobody tells when it
+// closes.
 struct Physical {
   size_t size;
   int references;
+  CUmemAllocationHandleType types;
+  UniqueFd file;
 };
 
 struct State {
@@ -75,7 +84,7 @@ CUresult Allocate(CUdeviceptr* out, size_t size, Kind kind) {
   if (size > kDeviceMemory - state->used[ordinal]) return CUDA_ERROR_OUT_OF_MEMORY;
   state->used[ordinal] += size;
   *out = state->addresses.Allocate(RoundUp(size, kGranularity)).value();
-  state->ranges[*out] = {size, kind, ordinal};
+  state->ranges[*out] = {size, kind, ordinal, 0, 1U << ordinal};
   return CUDA_SUCCESS;
 }
 
@@ -83,7 +92,10 @@ Range Remove(CUdeviceptr address) {
   const Locked state;
   REQUIRE(Current() != nullptr && state->ranges.contains(address));
   const Range range = state->ranges.extract(address).mapped();
-  if (range.kind != Kind::kPinned) madvise(FromCuda(address + kArena), range.size, MADV_DONTNEED);
+  if (range.kind != Kind::kPinned) {
+    mmap(FromCuda(address + kArena), range.size, PROT_READ | PROT_WRITE,
+         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+  }
   return range;
 }
 
@@ -91,6 +103,7 @@ CUresult Free(CUdeviceptr address) {
   const Locked state;
   const Range range = Remove(address);
   REQUIRE(range.kind != Kind::kMapping && range.kind != Kind::kPinned);
+  for (const auto& [start, other] : state->ranges) REQUIRE(other.exported != address);
   state->used[range.ordinal] -= range.size;
   state->addresses.Free(address);
   return CUDA_SUCCESS;
@@ -103,9 +116,11 @@ CUresult GetInfo(size_t* free, size_t* total) {
 }
 
 CUresult Pin(void* data, size_t size, unsigned flags) {
-  REQUIRE(flags == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
+  const unsigned read_only = flags & CU_MEMHOSTREGISTER_READ_ONLY;
+  REQUIRE(flags == (read_only | CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
   REQUIRE(Find(ToCuda(data)) == nullptr);
-  Locked()->ranges[ToCuda(data)] = {size, Kind::kPinned, Current()->ordinal};
+  Locked()->ranges[ToCuda(data)] = {size, Kind::kPinned, Current()->ordinal,
+                                    0,    ~0U,           read_only == 0};
   return CUDA_SUCCESS;
 }
 
@@ -150,12 +165,14 @@ CUresult Create(CUmemGenericAllocationHandle* handle, size_t size,
                 const CUmemAllocationProp* properties, unsigned long long flags) {
   const Locked state;
   REQUIRE(Current()->ordinal == 0 && size != 0 && size % kGranularity == 0 && flags == 0);
-  REQUIRE(properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-  REQUIRE(properties->allocFlags.gpuDirectRDMACapable == 1);
+  const CUmemAllocationHandleType types = properties->requestedHandleTypes;
+  REQUIRE(types == CU_MEM_HANDLE_TYPE_NONE || properties->allocFlags.gpuDirectRDMACapable == 1);
   if (size > kDeviceMemory - state->used[0]) return CUDA_ERROR_OUT_OF_MEMORY;
   state->used[0] += size;
   *handle = ++state->last_handle;
-  state->physical[*handle] = {size, 1};
+  UniqueFd file(memfd_create("fake-cuda", MFD_CLOEXEC));
+  REQUIRE(ftruncate(file.get(), size) == 0);
+  state->physical[*handle] = {size, 1, types, std::move(file)};
   return CUDA_SUCCESS;
 }
 
@@ -171,7 +188,9 @@ CUresult Release(CUmemGenericAllocationHandle handle) {
 CUresult Reserve(CUdeviceptr* out, size_t size, size_t alignment, CUdeviceptr,
                  unsigned long long flags) {
   const Locked state;
-  REQUIRE(size % kGranularity == 0 && alignment <= kGranularity && flags == 0);
+  REQUIRE(alignment <= kGranularity && flags == 0);
+  if (size % kGranularity != 0) return CUDA_ERROR_INVALID_VALUE;
+  if (size > kDeviceMemory * 2) return CUDA_ERROR_OUT_OF_MEMORY;
   // The gap keeps one reservation's mappings from adjoining another's.
   *out = state->addresses.Allocate(size + kGranularity).value();
   state->reserved[*out] = size;
@@ -192,9 +211,12 @@ CUresult Map(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAlloca
   REQUIRE(address % kGranularity == 0 && offset == 0 && flags == 0 && Find(address) == nullptr);
   const auto reservation = std::prev(state->reserved.upper_bound(address));
   REQUIRE(address + size <= reservation->first + reservation->second);
-  REQUIRE(state->physical.at(handle).size == size);
-  ++state->physical[handle].references;
-  state->ranges[address] = {size, Kind::kMapping, 0, handle, false};
+  Physical& physical = state->physical.at(handle);
+  if (physical.size != size) return CUDA_ERROR_NOT_SUPPORTED;
+  ++physical.references;
+  REQUIRE(mmap(FromCuda(address + kArena), size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+               physical.file.get(), 0) != MAP_FAILED);
+  state->ranges[address] = {size, Kind::kMapping, 0, handle};
   return CUDA_SUCCESS;
 }
 
@@ -206,9 +228,10 @@ CUresult Unmap(CUdeviceptr address, size_t size) {
 
 CUresult SetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc* access, size_t count) {
   const Locked state;
-  REQUIRE(count == 1 && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  REQUIRE(count == 1 && access->location.type == CU_MEM_LOCATION_TYPE_DEVICE);
   for (CUdeviceptr at = address; at != address + size; at += state->ranges.at(at).size) {
-    state->ranges.at(at).accessible = true;
+    state->ranges.at(at).readers |= 1U << access->location.id;
+    state->ranges.at(at).writable = access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
   }
   return CUDA_SUCCESS;
 }
@@ -220,9 +243,91 @@ CUresult NewDescriptor(void* out) {
 
 CUresult Export(void* out, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type,
                 unsigned long long flags) {
-  REQUIRE(Locked()->physical.contains(handle) && flags == 0);
-  REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-  return NewDescriptor(out);
+  const Locked state;
+  const Physical& physical = state->physical.at(handle);
+  REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && type == physical.types && flags == 0);
+  *static_cast<int*>(out) = dup(physical.file.get());
+  return CUDA_SUCCESS;
+}
+
+ino_t InodeOf(int fd) {
+  struct stat file {};
+  return fstat(fd, &file) == 0 ? file.st_ino : 0;
+}
+
+CUresult Import(CUmemGenericAllocationHandle* out, void* fd, CUmemAllocationHandleType type) {
+  const Locked state;
+  REQUIRE(Current() != nullptr && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+  for (auto& [handle, physical] : state->physical) {
+    if (InodeOf(physical.file.get()) != InodeOf(static_cast<int>(ToCuda(fd)))) continue;
+    ++physical.references;
+    *out = handle;
+    return CUDA_SUCCESS;
+  }
+  return CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult GetProperties(CUmemAllocationProp* properties, CUmemGenericAllocationHandle handle) {
+  properties->requestedHandleTypes = Locked()->physical.at(handle).types;
+  return CUDA_SUCCESS;
+}
+
+CUresult GetIpcHandle(CUipcMemHandle* handle, CUdeviceptr address) {
+  const Range range = Locked()->ranges.at(address);
+  REQUIRE(range.kind == Kind::kDevice && range.ordinal == Current()->ordinal);
+  std::memcpy(handle, &address, sizeof(address));
+  return CUDA_SUCCESS;
+}
+
+// Takes every handle for another process's.
+CUresult OpenIpcHandle(CUdeviceptr* out, CUipcMemHandle handle, unsigned flags) {
+  const Locked state;
+  REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+  CUdeviceptr address = 0;
+  std::memcpy(&address, &handle, sizeof(address));
+  const auto found = state->ranges.find(address);
+  if (found == state->ranges.end() || found->second.kind != Kind::kDevice) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  const Range& owner = found->second;
+  const int ordinal = Current()->ordinal;
+  if (ordinal != owner.ordinal && !Reaches(ordinal, owner.ordinal)) {
+    return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+  }
+  const auto opened = std::find_if(state->ranges.begin(), state->ranges.end(), [&](auto& one) {
+    return one.second.exported == address && one.second.readers == 1U << ordinal;
+  });
+  if (opened != state->ranges.end()) {
+    *out = opened->first;
+  } else {
+    *out = state->addresses.Allocate(RoundUp(owner.size, kGranularity)).value();
+    state->ranges[*out] = {owner.size,    Kind::kOpened, owner.ordinal, 0,
+                           1U << ordinal, true,          address};
+  }
+  ++state->ranges[*out].opens;
+  return CUDA_SUCCESS;
+}
+
+CUresult CloseIpcHandle(CUdeviceptr address) {
+  const Locked state;
+  Range& range = state->ranges.at(address);
+  REQUIRE(range.kind == Kind::kOpened && range.readers == 1U << Current()->ordinal);
+  if (--range.opens != 0) return CUDA_SUCCESS;
+  Remove(address);
+  state->addresses.Free(address);
+  return CUDA_SUCCESS;
+}
+
+// It covers only the allocations that exist.
+CUresult EnablePeerAccess(CUcontext peer, unsigned flags) {
+  const Locked state;
+  REQUIRE(flags == 0 && Reaches(Current()->ordinal, peer->ordinal));
+  for (auto& [start, range] : state->ranges) {
+    if (range.kind == Kind::kDevice && range.ordinal == peer->ordinal) {
+      range.readers |= 1U << Current()->ordinal;
+    }
+  }
+  return CUDA_SUCCESS;
 }
 
 CUresult RetainHandle(CUmemGenericAllocationHandle* handle, void* address) {
@@ -244,6 +349,13 @@ CUresult ExportRange(void* out, CUdeviceptr address, size_t size, CUmemRangeHand
 }
 
 CUresult GetAttribute(void* out, CUpointer_attribute attribute, CUdeviceptr address) {
+  if (attribute == CU_POINTER_ATTRIBUTE_CONTEXT) {
+    const auto* found = Find(address);
+    if (found == nullptr) return CUDA_ERROR_INVALID_VALUE;
+    const bool owned = found->second.kind != Kind::kMapping && found->second.kind != Kind::kPooled;
+    *static_cast<CUcontext*>(out) = owned ? ContextOf(found->second.ordinal) : nullptr;
+    return CUDA_SUCCESS;
+  }
   REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
   if (Resolve(address, 1, Current()->ordinal) == nullptr) return CUDA_ERROR_INVALID_VALUE;
   *static_cast<CUdeviceptr*>(out) = address;
@@ -276,12 +388,15 @@ CUresult GetAttributes(unsigned count, CUpointer_attribute* attributes, void** v
 
 }  // namespace
 
-void* Resolve(CUdeviceptr address, size_t size, int ordinal) {
+void* Resolve(CUdeviceptr address, size_t size, int ordinal, bool writing) {
   const Locked state;
-  const auto* first = Find(address);
-  for (const auto* part = first; part != nullptr && part->second.accessible;) {
-    const bool pinned = part->second.kind == Kind::kPinned;
-    if (!pinned && part->second.ordinal != ordinal) break;
+  for (const auto* part = Find(address); part != nullptr;) {
+    const Range& range = part->second;
+    if ((range.readers >> ordinal & 1) == 0 || (writing && !range.writable)) break;
+    const bool pinned = range.kind == Kind::kPinned;
+    if (range.kind == Kind::kOpened) {
+      return Resolve(range.exported + (address - part->first), size, range.ordinal, writing);
+    }
     const CUdeviceptr end = part->first + part->second.size;
     if (address + size <= end) return FromCuda(pinned ? address : address + kArena);
     part = part->second.kind == Kind::kMapping ? Find(end) : nullptr;
@@ -319,6 +434,12 @@ FunctionTable MemoryFunctions() {
       FAKE(MemUnmap, 10020, Unmap),
       FAKE(MemSetAccess, 10020, SetAccess),
       FAKE(MemExportToShareableHandle, 10020, Export),
+      FAKE(MemImportFromShareableHandle, 10020, Import),
+      FAKE(MemGetAllocationPropertiesFromHandle, 10020, GetProperties),
+      FAKE(IpcGetMemHandle, 4010, GetIpcHandle),
+      FAKE(IpcOpenMemHandle, 11000, OpenIpcHandle),
+      FAKE(IpcCloseMemHandle, 4010, CloseIpcHandle),
+      FAKE(CtxEnablePeerAccess, 4000, EnablePeerAccess),
       FAKE(MemRetainAllocationHandle, 11000, RetainHandle),
       FAKE(MemGetHandleForAddressRange, 11070, ExportRange),
       FAKE(PointerGetAttribute, 4000, GetAttribute),

@@ -45,9 +45,10 @@ CUresult Queue(CUstream stream, std::function<void()> work) {
 }
 
 // Looks again when the work runs, to catch memory that was freed meanwhile.
-void* MustResolve(CUdeviceptr address, size_t size, int ordinal, bool pageable = false) {
+void* MustResolve(CUdeviceptr address, size_t size, int ordinal, bool writing,
+                  bool pageable = false) {
   if (pageable && !IsKnown(address)) return FromCuda(address);
-  void* bytes = Resolve(address, size, ordinal);
+  void* bytes = Resolve(address, size, ordinal, writing);
   REQUIRE(bytes != nullptr);
   return bytes;
 }
@@ -55,8 +56,8 @@ void* MustResolve(CUdeviceptr address, size_t size, int ordinal, bool pageable =
 CUresult CopyPeer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context,
                   size_t size, CUstream stream) {
   return Queue(stream, [=] {
-    std::memcpy(MustResolve(to, size, to_context->ordinal, true),
-                MustResolve(from, size, from_context->ordinal, true), size);
+    std::memcpy(MustResolve(to, size, to_context->ordinal, true, true),
+                MustResolve(from, size, from_context->ordinal, false, true), size);
   });
 }
 
@@ -66,19 +67,19 @@ CUresult Copy(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
 
 CUresult Fill(CUdeviceptr to, unsigned char value, size_t size, CUstream stream) {
   return Queue(stream, [=, ordinal = Current()->ordinal] {
-    std::memset(MustResolve(to, size, ordinal), value, size);
+    std::memset(MustResolve(to, size, ordinal, true), value, size);
   });
 }
 
 void RunCopy(CUdeviceptr table, uint32_t count, CopyGrid grid, int ordinal) {
   const auto* first =
-      static_cast<CopyPiece*>(MustResolve(table, count * sizeof(CopyPiece), ordinal));
+      static_cast<CopyPiece*>(MustResolve(table, count * sizeof(CopyPiece), ordinal, false));
   std::vector<CopyPiece> pieces(first, first + count);
   size_t bytes = 0;
   for (CopyPiece& piece : pieces) {
     REQUIRE(piece.size <= kMaxPieceSize);
-    piece.to = ToCuda(MustResolve(piece.to, piece.size, ordinal));
-    piece.from = ToCuda(MustResolve(piece.from, piece.size, ordinal));
+    piece.to = ToCuda(MustResolve(piece.to, piece.size, ordinal, true));
+    piece.from = ToCuda(MustResolve(piece.from, piece.size, ordinal, false));
     bytes += piece.size;
   }
   const test::CheckedMemory memory = test::RunCopyKernel(pieces.data(), count, grid);
