@@ -6,8 +6,12 @@
 #include <thread>
 
 #include <fmt/core.h>
+#include <gflags/gflags.h>
 
 #include <gdrpc/example/own_memory.h>
+
+DEFINE_bool(heap, false,
+            "Take host memory from the heap instead of the runtime's pool. On shm it is staged.");
 
 namespace gdrpc {
 namespace {
@@ -19,6 +23,11 @@ Result<std::shared_ptr<void>> AllocateOne(const Node& node, size_t size) {
     GDRPC_ASSIGN_OR_RETURN(DeviceMemory memory, device->Allocate(size));
     const auto owner = std::make_shared<DeviceMemory>(std::move(memory));
     return std::shared_ptr<void>(owner, owner->data());
+  }
+  if (!UsesHeap()) {
+    GDRPC_ASSIGN_OR_RETURN(IOBuf memory, node.runtime->Allocate(size));
+    const auto owner = std::make_shared<IOBuf>(std::move(memory));
+    return std::shared_ptr<void>(owner, owner->part(0).data);
   }
   void* data = nullptr;
   if (posix_memalign(&data, IOBuf::kAlignment, size) != 0) {
@@ -50,6 +59,8 @@ Result<OwnMemory> OwnMemory::Allocate(const Node& node, const std::vector<size_t
   }
   return memory;
 }
+
+bool UsesHeap() { return FLAGS_heap; }
 
 Status CheckHostHasRoom(const Node& node, size_t own, size_t heap) {
   const size_t needed = heap + (node.memory_name.starts_with("cuda") ? 0 : own);

@@ -16,7 +16,9 @@
 
 namespace gdrpc {
 
-// Separate, uninitialised allocations on the heap or the GPU, which belong to no pool.
+// Separate, uninitialised allocations. On a GPU they belong to no pool. In host memory they come
+// from the runtime's pool, which a peer on the same host reads directly, or with --heap from the
+// heap.
 class OwnMemory {
  public:
   static Result<OwnMemory> Allocate(const Node& node, const std::vector<size_t>& sizes);
@@ -29,6 +31,9 @@ class OwnMemory {
   std::vector<MemoryRange> ranges_;
   std::vector<std::shared_ptr<void>> owners_;
 };
+
+// Whether --heap was given.
+bool UsesHeap();
 
 // Linux grants more memory than it has and kills whoever then uses it, so ask before allocating.
 // `own` bytes are for OwnMemory, and count unless a real GPU holds them; `heap` bytes always count.

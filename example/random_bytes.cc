@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cstring>
-#include <random>
 #include <vector>
 
 #include <fmt/core.h>
@@ -11,14 +10,21 @@
 namespace gdrpc {
 namespace {
 
+// SplitMix64's output function. It fills a gigabyte several times as fast as std::mt19937_64.
+uint64_t Mix(uint64_t word) {
+  word = (word ^ word >> 30) * 0xbf58476d1ce4e5b9;
+  word = (word ^ word >> 27) * 0x94d049bb133111eb;
+  return word ^ word >> 31;
+}
+
 // Calls visit(bytes, size, offset) for each piece of the seed's first `total` bytes.
 template <typename Visit>
 Status ForEachPiece(uint64_t seed, size_t total, Visit visit) {
   constexpr size_t kPieceSize = kMiB;
-  std::mt19937_64 random(seed);
+  uint64_t state = Mix(seed);
   std::vector<uint64_t> words(std::min(total, kPieceSize) / sizeof(uint64_t) + 1);
   for (size_t offset = 0; offset < total; offset += kPieceSize) {
-    for (uint64_t& word : words) word = random();
+    for (uint64_t& word : words) word = Mix(state += 0x9e3779b97f4a7c15);
     GDRPC_RETURN_IF_ERROR(visit(reinterpret_cast<const uint8_t*>(words.data()),
                                 std::min(total - offset, kPieceSize), offset));
   }

@@ -194,6 +194,7 @@ Result<DecodeResult> RunDecode(const Node& node, const Job& job, const DecodePla
   Decode decode(job, std::move(channel), std::move(ended));
   GDRPC_RETURN_IF_ERROR(decode.SetUp(node));
 
+  if (DecodeResult untimed; plan.warmup) GDRPC_RETURN_IF_ERROR(decode.RunRound(0, &untimed));
   DecodeResult result;
   const Clock::time_point start = Clock::now();
   while (result.rounds < plan.rounds || Clock::now() - start < plan.duration) {

@@ -11,7 +11,8 @@ namespace gdrpc::kv {
 
 // A round fetches every layer once, and checks the whole cache.
 struct DecodePlan {
-  double cancel = 0;  // The fraction of each round's calls.
+  double cancel = 0;    // The fraction of each round's calls.
+  bool warmup = false;  // One more round comes first, and does not count.
   // Rounds go on until both of these are reached.
   size_t rounds = 1;
   std::chrono::duration<double> duration{};

@@ -20,8 +20,11 @@ DEFINE_int32(layers, 8, "Layers, each with its own allocation and call. The same
 DEFINE_int32(pages, 256, "The prompt's pages in each layer. The same on both sides.");
 DEFINE_string(page_size, "16K", "A page's size, such as 4K or 32K. The same on both sides.");
 DEFINE_uint64(seed, 1, "Decides contents, page ids and cancels. The same on both sides.");
-DEFINE_string(compute, "100us", "How long the stand-in compute of one layer takes.");
+DEFINE_string(
+    compute, "100us",
+    "How long the stand-in compute of one layer takes. With 0, only the transfer is timed.");
 DEFINE_double(cancel, 0, "The fraction of calls to cancel; their layers are fetched again.");
+DEFINE_bool(warmup, false, "Begin with a round that is not timed, in which memory gets mapped.");
 DEFINE_int32(rounds, 1, "How many times to fetch and check the whole cache.");
 DEFINE_double(seconds, 0, "Go on with more rounds until this much time has passed.");
 DEFINE_bool(json, false, "End with a line of JSON.");
@@ -50,11 +53,12 @@ Result<DecodePlan> PlanFromFlags() {
   GDRPC_RETURN_IF_ERROR(CheckRange("cancel", FLAGS_cancel, 0, 1));
   GDRPC_RETURN_IF_ERROR(CheckRange("rounds", FLAGS_rounds, 1, INT32_MAX));
   GDRPC_RETURN_IF_ERROR(CheckRange("seconds", FLAGS_seconds, 0, 1e7));
-  return DecodePlan{FLAGS_cancel, static_cast<size_t>(FLAGS_rounds),
+  return DecodePlan{FLAGS_cancel, FLAGS_warmup, static_cast<size_t>(FLAGS_rounds),
                     std::chrono::duration<double>(FLAGS_seconds)};
 }
 
-// Each side holds the cache twice, a page list for each layer, and a few layers to fill or check.
+// Each side holds the cache up to twice, a page list for each layer, and a few layers to fill or
+// check.
 Status CheckRoom(const Node& node, const Job& job, size_t sides) {
   return CheckHostHasRoom(node, sides * 2 * job.layers * job.layer_size(),
                           sides * job.layers * job.pages * sizeof(size_t) + 3 * job.layer_size());

@@ -27,7 +27,11 @@ class Prefill {
 
   Status SetUp(const Node& node) {
     const std::vector<size_t> sizes(job_.layers, job_.layer_size());
-    GDRPC_ASSIGN_OR_RETURN(results_, OwnMemory::Allocate(node, sizes));
+    // With no stream or no delay, a late write could not expose a transfer that starts too soon.
+    written_late_ = node.location.on_device() && job_.compute.count() > 0;
+    if (written_late_) {
+      GDRPC_ASSIGN_OR_RETURN(results_, OwnMemory::Allocate(node, sizes));
+    }
     GDRPC_ASSIGN_OR_RETURN(cache_, OwnMemory::Allocate(node, sizes));
     GDRPC_ASSIGN_OR_RETURN(registration_, node.runtime->Register(cache_.ranges()));
     GDRPC_ASSIGN_OR_RETURN(stream_, ComputeStream::Create(node));
@@ -53,6 +57,7 @@ class Prefill {
       // Pages that some call still holds must not change, so prompts that overlap share them.
       if (layers_[layer].borrowers != 0) continue;
       layers_[layer].queued = false;
+      if (!written_late_) continue;
       GDRPC_RETURN_IF_ERROR(stream_.Fill(cache_.data(layer), kNotComputed, job_.layer_size()));
     }
     response->set_compute_ns(job_.compute.count());
@@ -65,12 +70,8 @@ class Prefill {
       return {Code::kBadRequest, fmt::format("there is no layer {} of {}", index, job_.layers)};
     }
     Layer& layer = layers_[index];
-    if (!layer.queued) {
-      GDRPC_RETURN_IF_ERROR(stream_.Delay(job_.compute));
-      GDRPC_RETURN_IF_ERROR(
-          stream_.Copy(cache_.data(index), results_.data(index), job_.layer_size()));
-      layer.queued = true;
-    }
+    if (!layer.queued) GDRPC_RETURN_IF_ERROR(Compute(index));
+    layer.queued = true;
     // On a GPU the layer is not there yet. The reply waits for the work queued so far, and not for
     // the later layers that the next calls will queue.
     stream_.Precede(call);
@@ -87,6 +88,12 @@ class Prefill {
     std::atomic<int> borrowers = 0;
   };
 
+  Status Compute(size_t layer) {
+    if (job_.compute.count() > 0) GDRPC_RETURN_IF_ERROR(stream_.Delay(job_.compute));
+    if (!written_late_) return {};
+    return stream_.Copy(cache_.data(layer), results_.data(layer), job_.layer_size());
+  }
+
   Status PrepareResult(size_t layer) {
     GDRPC_ASSIGN_OR_RETURN(const std::vector<uint8_t> contents, LayerContents(job_, layer));
     std::vector<uint8_t> paged(contents.size());
@@ -94,11 +101,13 @@ class Prefill {
       std::memcpy(&paged[page_ids_[page] * job_.page_size], &contents[page * job_.page_size],
                   job_.page_size);
     }
-    GDRPC_RETURN_IF_ERROR(stream_.Copy(results_.data(layer), paged.data(), paged.size()));
+    const OwnMemory& home = written_late_ ? results_ : cache_;
+    GDRPC_RETURN_IF_ERROR(stream_.Copy(home.data(layer), paged.data(), paged.size()));
     return stream_.Synchronize();
   }
 
   const Job job_;
+  bool written_late_ = false;  // Else the cache holds its pages from the start.
   std::vector<Layer> layers_;
   std::vector<uint32_t> page_ids_;  // Where each page of the prompt is, in every layer.
   OwnMemory results_;               // What the stand-in compute copies into the cache.

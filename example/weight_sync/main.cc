@@ -20,6 +20,8 @@ DEFINE_int32(receivers, 1, "With no address, how many receiver processes to star
 DEFINE_int32(scale, 256, "Divides each tensor's size; 1 is the full 16 GB. The same on all sides.");
 DEFINE_int32(depth, 4, "Tensors in flight, for each receiver.");
 DEFINE_uint64(seed, 1, "Decides the sender's weights.");
+DEFINE_bool(warmup, false, "Begin with an update that is not timed, in which memory gets mapped.");
+DEFINE_int32(rounds, 1, "How many updates to time.");
 DEFINE_bool(json, false, "End with a line of JSON.");
 
 namespace gdrpc::weights {
@@ -37,13 +39,15 @@ Result<std::vector<std::string>> ChainFromFlag() {
 
 void Report(const Node& node, const std::vector<Tensor>& tensors, const SendResult& result) {
   const size_t bytes = TotalSize(tensors);
-  const double seconds = result.elapsed.count();
+  const double seconds = result.transfer_time.count() / FLAGS_rounds;
+  const double check_seconds = result.check_time.count() / FLAGS_rounds;
   const double gb_per_s = static_cast<double>(bytes) / seconds / 1e9;
   PrintLine(
       fmt::format("committed version {} on {} receiver(s): {} tensors from {} memory, each "
                   "checked on every receiver",
                   result.version, result.hops.size(), tensors.size(), node.memory_name));
-  PrintLine(fmt::format("{} in {:.3f} s: {:.3g} GB/s", FormatSize(bytes), seconds, gb_per_s));
+  PrintLine(fmt::format("{} in {:.3f} s: {:.3g} GB/s, then {:.3f} s to check and commit",
+                        FormatSize(bytes), seconds, gb_per_s, check_seconds));
 
   std::string from = "the sender";
   std::vector<std::string> paths;
@@ -64,6 +68,7 @@ void Report(const Node& node, const std::vector<Tensor>& tensors, const SendResu
                                           {"tensors", tensors.size()},
                                           {"bytes", bytes},
                                           {"seconds", seconds},
+                                          {"check_seconds", check_seconds},
                                           {"receivers", result.hops.size()},
                                           {"version", result.version},
                                           {"sent_bytes", sent_bytes},
@@ -87,7 +92,9 @@ Status Run() {
   GDRPC_RETURN_IF_ERROR(CheckRange("receivers", FLAGS_receivers, 1, 64));
   GDRPC_RETURN_IF_ERROR(CheckRange("scale", FLAGS_scale, 1, 1 << 30));
   GDRPC_RETURN_IF_ERROR(CheckRange("depth", FLAGS_depth, 1, 1024));
-  const SendPlan plan{LlamaTensors(FLAGS_scale), FLAGS_seed, static_cast<size_t>(FLAGS_depth)};
+  GDRPC_RETURN_IF_ERROR(CheckRange("rounds", FLAGS_rounds, 1, INT32_MAX));
+  const SendPlan plan{LlamaTensors(FLAGS_scale), FLAGS_seed, static_cast<size_t>(FLAGS_depth),
+                      FLAGS_warmup, static_cast<size_t>(FLAGS_rounds)};
   if (FlagGiven("listen")) return Listen(plan.tensors);
 
   GDRPC_ASSIGN_OR_RETURN(const Node node, Node::FromFlags());

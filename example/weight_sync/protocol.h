@@ -11,6 +11,8 @@ namespace gdrpc::weights {
 
 using example::weights::BeginRequest;
 using example::weights::BeginResponse;
+using example::weights::CheckRequest;
+using example::weights::CheckResponse;
 using example::weights::CommitRequest;
 using example::weights::CommitResponse;
 using example::weights::Hop;
@@ -19,6 +21,7 @@ using example::weights::PushResponse;
 
 inline constexpr std::string_view kBeginMethod = "example.weights.Receiver/Begin";
 inline constexpr std::string_view kPushMethod = "example.weights.Receiver/Push";
+inline constexpr std::string_view kCheckMethod = "example.weights.Receiver/Check";
 inline constexpr std::string_view kCommitMethod = "example.weights.Receiver/Commit";
 
 // The way from the sender, or from a receiver, to the next receiver in the chain.

@@ -65,15 +65,10 @@ class Receiver {
     placement.Accept(*std::move(destination));
   }
 
-  // The tensor has landed. Other tensors arrive while this one is checked and sent on.
+  // The tensor has landed. Other tensors arrive while this one is sent on.
   Status Push(ServerCall& call, const PushRequest& request, PushResponse*) {
     GDRPC_ASSIGN_OR_RETURN(const std::shared_ptr<Update> update, Current(request.update()));
     GDRPC_ASSIGN_OR_RETURN(const size_t index, IndexOf(request.name()));
-    GDRPC_ASSIGN_OR_RETURN(const uint64_t checksum, model_.Checksum(index));
-    if (checksum != request.checksum()) {
-      return {Code::kBadRequest, fmt::format("{} is corrupt: its checksum is {:016x}, not {:016x}",
-                                             request.name(), checksum, request.checksum())};
-    }
     std::shared_ptr<Controller> relay;
     if (update->next) {
       relay = RelayFor(call);
@@ -83,6 +78,26 @@ class Receiver {
     }
     const std::lock_guard lock(mutex_);
     if (relay) update->next->CountPush(*relay, model_.tensors()[index].size);
+    update->tensors[index] = State::kLanded;
+    return {};
+  }
+
+  Status Check(ServerCall& call, const CheckRequest& request, CheckResponse*) {
+    GDRPC_ASSIGN_OR_RETURN(const std::shared_ptr<Update> update, Current(request.update()));
+    GDRPC_ASSIGN_OR_RETURN(const size_t index, IndexOf(request.name()));
+    if (const std::lock_guard lock(mutex_); update->tensors[index] < State::kLanded) {
+      return {Code::kBadRequest, request.name() + " has not landed"};
+    }
+    GDRPC_ASSIGN_OR_RETURN(const uint64_t checksum, model_.Checksum(index));
+    if (checksum != request.checksum()) {
+      return {Code::kBadRequest, fmt::format("{} is corrupt: its checksum is {:016x}, not {:016x}",
+                                             request.name(), checksum, request.checksum())};
+    }
+    if (update->next) {
+      GDRPC_RETURN_IF_ERROR(update->next->Blame(
+          update->next->channel.Call(kCheckMethod, *RelayFor(call), request, nullptr)));
+    }
+    const std::lock_guard lock(mutex_);
     update->tensors[index] = State::kChecked;
     return {};
   }
@@ -108,7 +123,7 @@ class Receiver {
   }
 
  private:
-  enum class State { kAwaited, kClaimed, kChecked };
+  enum class State { kAwaited, kClaimed, kLanded, kChecked };
 
   struct Update {
     uint64_t id = 0;
@@ -199,6 +214,8 @@ Status RunReceiver(const Node& node, const std::vector<Tensor>& tensors, std::st
                                              std::bind_front(&Receiver::Begin, &receiver));
   server.Handle<PushRequest, PushResponse>(kPushMethod, std::bind_front(&Receiver::Push, &receiver),
                                            std::bind_front(&Receiver::Place, &receiver));
+  server.Handle<CheckRequest, CheckResponse>(kCheckMethod,
+                                             std::bind_front(&Receiver::Check, &receiver));
   server.Handle<CommitRequest, CommitResponse>(kCommitMethod,
                                                std::bind_front(&Receiver::Commit, &receiver));
   return ServeUntilStopped(server, address, signals);

@@ -15,17 +15,22 @@ namespace gdrpc::weights {
 struct SendPlan {
   std::vector<Tensor> tensors;
   uint64_t seed = 0;
-  size_t depth = 0;  // Tensors in flight, for each receiver.
+  size_t depth = 0;     // Tensors in flight, for each receiver.
+  bool warmup = false;  // One more update comes first, and does not count.
+  size_t rounds = 1;
 };
 
 struct SendResult {
+  // Of all rounds: until every receiver has every tensor, and from then until the commit's reply.
+  std::chrono::duration<double> transfer_time{};
+  std::chrono::duration<double> check_time{};
+  // Of the last round.
   uint64_t version = 0;
-  std::chrono::duration<double> elapsed{};  // From the first push until the commit has returned.
-  std::vector<Hop> hops;                    // The sender's own, then the relays.
+  std::vector<Hop> hops;  // The sender's own, then the relays.
 };
 
-// Makes up new weights, pushes them to the first receiver of `chain`, which relays them to the
-// rest, and commits them as the next version.
+// In each round, makes up new weights, pushes them to the first receiver of `chain`, which relays
+// them to the rest, has them checked, and commits them as the next version.
 Result<SendResult> RunSender(const Node& node, const SendPlan& plan,
                              const std::vector<std::string>& chain);
 

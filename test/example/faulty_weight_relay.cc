@@ -11,7 +11,8 @@
 
 DEFINE_string(listen, "127.0.0.1:0", "HOST:PORT to serve on.");
 DEFINE_string(next, "", "HOST:PORT of the real receiver.");
-DEFINE_string(fault, "", "drop, corrupt, hide_corrupt, rename or repeat.");
+DEFINE_string(fault, "",
+              "drop, corrupt, rename or repeat. With hide_ before it, checks seem to pass.");
 
 namespace gdrpc::weights {
 namespace {
@@ -28,7 +29,7 @@ Status Forward(const Channel& next, std::string_view method, RequestView request
 Status Push(const Channel& next, PushRequest request, IOBuf tensor) {
   const auto forward = [&] { return Forward(next, kPushMethod, request, nullptr, tensor); };
   if (request.name() != kVictim) return forward();
-  if (FLAGS_fault == "drop") return {};
+  if (FLAGS_fault.ends_with("drop")) return {};
   if (FLAGS_fault == "rename") request.set_name("model.layers.99.mlp.up_proj.weight");
   if (FLAGS_fault == "repeat") GDRPC_RETURN_IF_ERROR(forward());
   if (FLAGS_fault.ends_with("corrupt")) {
@@ -36,8 +37,7 @@ Status Push(const Channel& next, PushRequest request, IOBuf tensor) {
     bytes.back() ^= 1;
     tensor = IOBuf(bytes);
   }
-  const Status status = forward();
-  return FLAGS_fault == "hide_corrupt" ? Status() : status;
+  return forward();
 }
 
 Status Serve() {
@@ -53,6 +53,10 @@ Status Serve() {
       kPushMethod, [&](ServerCall& call, const PushRequest& request, PushResponse*) {
         return Push(next, request, call.request_attachment());
       });
+  server.Handle(kCheckMethod, [&](ServerCall& call) {
+    const Status status = Forward(next, kCheckMethod, call.request(), nullptr);
+    return FLAGS_fault.starts_with("hide_") ? Status() : status;
+  });
   server.Handle(kCommitMethod, [&](ServerCall& call) {
     return Forward(next, kCommitMethod, call.request(), &call.response());
   });

@@ -57,6 +57,13 @@ test_WaitsForSlowCompute() {
   done
 }
 
+test_WarmupDoesNotCount() {
+  for heap in false true; do
+    succeeds kv_transfer "${small[@]}" --transport=tcp --heap=$heap --warmup --compute=0 --json
+    json '.rounds == 1 and .bytes == 6 * 64 * 4096 and .path == "tcp host"'
+  done
+}
+
 test_PlaysOneSide() {
   prefill "${small[@]}" --memory=emulated
   for memory in emulated host; do
@@ -117,7 +124,7 @@ test_SoftRoce() {
   json '.path == "rdma gpudirect rxe0" and .staged_bytes == 0'
   json '.cancelled_mid_transfer > 0 and .cancelled_after_bytes > 0'
 
-  prefill "${small[@]}" --transport=rdma
+  prefill "${small[@]}" --transport=rdma --heap
   client kv_transfer "${small[@]}" --transport=rdma --cancel=0.5 --json
   json '.path == "rdma host rxe0" and .staged_bytes == 0 and .cancelled_mid_transfer > 0'
   refuses 'wrong bytes' kv_transfer "${small[@]}" --transport=rdma --server="$address" --seed=2

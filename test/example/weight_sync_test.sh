@@ -61,6 +61,14 @@ test_ExtremeScalesAndDepths() {
   succeeds weight_sync --scale=9973 --depth=1
 }
 
+test_TimesRoundsAfterAWarmup() {
+  for heap in false true; do
+    succeeds weight_sync $small --transport=tcp --heap=$heap --receivers=2 --warmup --rounds=2 --json
+    json '.version == 3 and .sent_bytes == .bytes and .relayed_bytes == .bytes'
+    json '.check_seconds > 0 and .path == "tcp host"'
+  done
+}
+
 # The receivers' memory differs, and so do the versions that they start from.
 test_PlaysOneSide() {
   receiver $small --memory=emulated
@@ -99,7 +107,8 @@ test_CommitsOnlyAWholeModel() {
   receiver $small --memory=emulated
   local real=$address tensor='model.layers.7.mlp.up_proj.weight' pair
   set_server_aside
-  for pair in "drop:cannot commit version 1: $tensor is missing" "corrupt:$tensor is corrupt" \
+  for pair in "drop:$tensor has not landed" \
+    "hide_drop:cannot commit version 1: $tensor is missing" "corrupt:$tensor is corrupt" \
     "hide_corrupt:cannot commit version 1: $tensor has not passed its check" \
     "rename:no tensor named 'model.layers.99" "repeat:$tensor was pushed twice"; do
     start_server "$build/test/example/faulty_weight_relay" --next="$real" --fault="${pair%%:*}" ||
@@ -114,7 +123,7 @@ test_CommitsOnlyAWholeModel() {
 
 test_WrongFlagsGetOneLine() {
   local flag
-  for flag in scale=0 scale=0.5 receivers=0 receivers=65 depth=0 seed=x server= memory=disk; do
+  for flag in scale=0 scale=0.5 receivers=0 receivers=65 depth=0 rounds=0 seed=x server= memory=disk; do
     refuses "--${flag%=*}: " weight_sync "--$flag"
   done
   refuses '--listen: .*--server' weight_sync --listen=127.0.0.1:0 --server=127.0.0.1:0
@@ -138,7 +147,7 @@ test_SoftRoce() {
   json '.paths == ["rdma gpudirect rxe0", "rdma gpudirect rxe0"] and .staged_bytes == 0'
   json '.sent_bytes == .bytes and .relayed_bytes == .bytes'
 
-  receiver --transport=rdma $small
+  receiver --transport=rdma $small --heap
   rejected 'bytes here, but' --transport=rdma --scale=8192 --server="$address"
   client weight_sync --transport=rdma $small --json
   json '.path == "rdma host rxe0" and .staged_bytes == 0 and .version == 1'
