@@ -9,6 +9,8 @@ gdrpc_test(transport_test
   LIBRARIES
     gdrpc gdrpc_gpu_backends gdrpc_proto gdrpc_sim_device gdrpc_test_pattern gdrpc_test_proto)
 
+gdrpc_test(tcp_transport_test SOURCES tcp_transport_test.cc LIBRARIES gdrpc)
+
 # The README's first program is built and run as it stands.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)
 file(READ ${PROJECT_SOURCE_DIR}/README.md readme)

@@ -20,6 +20,10 @@ constexpr size_t kWriteBudget = kMiB;
 // While a chunk may come next, reads into the scratch buffer are this short, since whatever they
 // catch of it is copied once more.
 constexpr size_t kReadAhead = 4 * kKiB;
+// This many frames in one read are a convoy. Splitting it costs one more write, which pays if the
+// loop has been idle for several writes' time.
+constexpr size_t kFramesPerConvoy = 32;
+constexpr Duration kIdleTimeToSplit = std::chrono::microseconds(12);
 
 // The argument of one sendmsg or recvmsg.
 class IoVector {
@@ -102,12 +106,15 @@ TcpTransport::TcpTransport(EventLoop& loop, UniqueFd socket, size_t max_frame_bo
       }) {}
 
 TcpTransport::~TcpTransport() {
-  if (socket_.valid()) loop_.Unwatch(socket(), this);
+  if (!socket_.valid()) return;
+  loop_.Unwatch(socket(), this);
+  loop_.StopPolling(this);
 }
 
 UniqueFd TcpTransport::ReleaseSocket() {
   if (std::exchange(closed_, true)) return {};
   loop_.Unwatch(socket(), this);
+  loop_.StopPolling(this);
   sends_ = {};
   receives_ = {};
   outbox_ = {};
@@ -120,11 +127,31 @@ Reach TcpTransport::Classify(const Block& block, Direction /*direction*/) const 
 }
 
 void TcpTransport::OnFdReady(uint32_t epoll_events) {
-  if ((epoll_events & ~EPOLLOUT) != 0) Read();
-  if ((epoll_events & EPOLLOUT) != 0 && !closed_) {
-    const bool idle = WriteFrames() && WriteChunks() && sends_.empty() && outbox_.size() == 0;
-    WatchWritable(!idle);
+  if (loop_.TryPollDirectly(this)) {
+    polled_ = true;
+    loop_.Unwatch(socket(), this);
   }
+  if ((epoll_events & ~EPOLLOUT) != 0) Read();
+  if ((epoll_events & EPOLLOUT) != 0) Write();
+}
+
+bool TcpTransport::Poll() {
+  const bool read = Read();
+  const uint64_t written_before = bytes_written_;
+  if (more_to_write_) Write();
+  return read || bytes_written_ != written_before;
+}
+
+void TcpTransport::Arm() {
+  polled_ = false;
+  loop_.StopPolling(this);  // Epoll also reports what came before.
+  Watch();
+}
+
+void TcpTransport::Watch() {
+  if (closed_ || polled_) return;
+  Status status = loop_.Watch(socket(), more_to_write_ ? EPOLLIN | EPOLLOUT : EPOLLIN, this);
+  if (!status.ok()) FailLater(std::move(status));
 }
 
 bool TcpTransport::PostReceive(const IOBuf& chunk) {
@@ -138,30 +165,44 @@ Withdrawal TcpTransport::WithdrawReceive(size_t index) {
   return Withdrawal::kReleased;
 }
 
-void TcpTransport::Read() {
+size_t TcpTransport::ScratchToRead() const {
+  if (!receives_.empty()) return kReadAhead + (receives_[0].room.empty() ? chunk_left_ : 0);
+  // Calls that travel as one convoy make the two ends take turns. An end that has had to wait for
+  // one answers half of it first, after which both work at once.
+  const bool split = convoy_size_ != 0 && loop_.idle_time() >= kIdleTimeToSplit;
+  return split ? convoy_size_ / 2 : SIZE_MAX;
+}
+
+// Returns whether anything happened.
+bool TcpTransport::Read() {
   IoVector vector;
   const std::span<std::byte> scratch = loop_.scratch();
   const bool in_place = chunk_left_ != 0 && !receives_.front().room.empty();
   const bool reaches_end = !in_place || vector.Add(receives_.front().room, chunk_left_);
   const size_t chunk_bytes = vector.bytes();
-  if (reaches_end) {
-    const size_t discarded = in_place ? 0 : chunk_left_;
-    const size_t ahead = receives_.empty() ? scratch.size() : discarded + kReadAhead;
-    vector.Add(scratch.data(), std::min(ahead, scratch.size()));
-  }
+  if (reaches_end) vector.Add(scratch.data(), std::min(ScratchToRead(), scratch.size()));
 
   const ssize_t result = vector.Receive(socket());
-  if (result == 0) return Fail({Code::kConnectionFailed, "the peer closed the connection"});
-  if (result < 0) return WouldBlock() ? void() : Fail(SocketError());
+  if (result < 0 && WouldBlock()) return false;
+  if (result <= 0) {
+    Fail(result < 0 ? SocketError()
+                    : Status(Code::kConnectionFailed, "the peer closed the connection"));
+    return true;
+  }
   const auto size = static_cast<size_t>(result);
   if (chunk_bytes != 0) AdvanceChunk(std::min(size, chunk_bytes));
   if (size > chunk_bytes) Consume(scratch.first(size - chunk_bytes));
+  return true;
 }
 
 void TcpTransport::Consume(Bytes input) {
   while (!closed_ && !input.empty()) {
     if (chunk_left_ == 0) {
-      if (Frame header; DeliverFrames(input, header)) BeginChunk(header);
+      const size_t size = input.size();
+      Frame last{.size = UINT32_MAX};
+      if (DeliverFrames(input, last)) BeginChunk(last);
+      // The last frame's size stands for them all.
+      convoy_size_ = size >= kFramesPerConvoy * (kFrameHeaderSize + last.size) ? size : 0;
       continue;
     }
     const size_t size = std::min(input.size(), chunk_left_);
@@ -220,7 +261,20 @@ Withdrawal TcpTransport::WithdrawSend(size_t index, uint32_t aborted_tag) {
 }
 
 void TcpTransport::Flush() {
-  if (!watching_writable_) OnFdReady(EPOLLOUT);
+  if (closed_ || more_to_write_) return;
+  // An answer is likely.
+  if (polled_) {
+    loop_.StartPolling(this);
+  } else {
+    loop_.ExpectDescriptor();
+  }
+  Write();
+}
+
+void TcpTransport::Write() {
+  if (closed_) return;
+  const bool done = WriteFrames() && WriteChunks() && sends_.empty() && outbox_.size() == 0;
+  if (std::exchange(more_to_write_, !done) == done) Watch();
 }
 
 // Each of these two returns false if the socket is full or broken.
@@ -239,6 +293,7 @@ bool TcpTransport::WriteFrames() {
     if (!WouldBlock()) FailLater(SocketError());
     return false;
   }
+  bytes_written_ += written;
   ready.pop_front(written);
   frame_turn_ -= written;
   return frame_turn_ == 0;
@@ -262,6 +317,7 @@ bool TcpTransport::WriteChunks() {
     return false;
   }
 
+  bytes_written_ += written;
   size_t finished = 0;
   for (auto left = static_cast<size_t>(written); left != 0;) {
     Send& send = sends_.front();
@@ -278,13 +334,6 @@ bool TcpTransport::WriteChunks() {
   }
   if (finished != 0 && listener_ != nullptr) listener_->OnChunksSent(finished);
   return static_cast<size_t>(written) == vector.bytes();
-}
-
-void TcpTransport::WatchWritable(bool watch) {
-  if (closed_ || watch == watching_writable_) return;
-  watching_writable_ = watch;
-  Status status = loop_.Watch(socket(), watch ? EPOLLIN | EPOLLOUT : EPOLLIN, this);
-  if (!status.ok()) FailLater(std::move(status));
 }
 
 void TcpTransport::FailLater(Status status) {

@@ -11,8 +11,9 @@
 namespace gdrpc {
 
 // Both lanes on one socket. Frames and chunks take turns, and a chunk's bytes go straight from the
-// source to the socket and from the socket to the destination.
-class TcpTransport final : public Transport, private FdWatcher {
+// source to the socket and from the socket to the destination. While it is its loop's only busy
+// socket it is polled, and taken out of epoll, which would cost each packet a wake-up.
+class TcpTransport final : public Transport, private FdWatcher, private Poller {
  public:
   // `socket` is connected and non-blocking.
   static Result<std::unique_ptr<TcpTransport>> Start(EventLoop& loop, UniqueFd socket,
@@ -45,28 +46,35 @@ class TcpTransport final : public Transport, private FdWatcher {
   TcpTransport(EventLoop& loop, UniqueFd socket, size_t max_frame_body);
 
   void OnFdReady(uint32_t epoll_events) override;
+  bool Poll() override;
+  void Arm() override;
+  void Watch();
 
-  void Read();
+  bool Read();
+  size_t ScratchToRead() const;
   void Consume(Bytes input);
   void BeginChunk(const Frame& header);
   void AdvanceChunk(size_t size);
 
+  void Write();
   bool WriteFrames();
   bool WriteChunks();
-  void WatchWritable(bool watch);
   void FailLater(Status status);
 
   EventLoop& loop_;
   UniqueFd socket_;
+  bool polled_ = false;
 
   Ring<Receive> receives_;
-  Frame chunk_{};          // The header of the chunk being read,
-  size_t chunk_left_ = 0;  // and how much of it is still to come.
+  Frame chunk_{};           // The header of the chunk being read,
+  size_t chunk_left_ = 0;   // and how much of it is still to come.
+  size_t convoy_size_ = 0;  // Of the last read, if it was one.
 
   Ring<Send> sends_;
   size_t frame_turn_ = 0;    // Bytes of the outbox to write before a chunk may go.
   bool chunk_turn_ = false;  // The first chunk goes before any frame.
-  bool watching_writable_ = false;
+  bool more_to_write_ = false;
+  uint64_t bytes_written_ = 0;
 
   Status write_error_;
   Deferred report_write_error_;
