@@ -16,6 +16,8 @@ using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 
 // How long a loop that a caller has left may stay vacant, at most twice over.
 constexpr Duration kVacancy = 2ms;
+// How long a borrower may step aside, at most twice over, and how long it may sleep.
+constexpr Duration kAbsence = 1ms;
 // While there are pollers, a descriptor that has been quiet for some time may go unnoticed for this
 // fraction of it, up to a limit. The limit is lower if every turn makes a system call anyway.
 constexpr int kQuietTimePerEpollInterval = 8;
@@ -184,8 +186,8 @@ void EventLoop::Sleep() {
     state_.store(State::kRunning, std::memory_order_relaxed);
     return;
   }
-  const auto wait =
-      std::chrono::ceil<std::chrono::milliseconds>(std::min<Duration>(next - now(), 1h));
+  const Duration longest = is_lent() ? kAbsence : 1h;
+  const auto wait = std::chrono::ceil<std::chrono::milliseconds>(std::min(next - now(), longest));
   WaitForDescriptors(static_cast<int>(wait.count()));
 }
 
@@ -222,23 +224,29 @@ void EventLoop::Idle() {
 void EventLoop::ThreadMain() {
   const Scope scope(*this);
   while (!stopping_.load(std::memory_order_relaxed)) {
+    runner_ = Runner::kOwnThread;
     Turn(nullptr);
-    if (!has_interest() && caller_wants_loop_.load(std::memory_order_relaxed) && !HasTasks()) {
+    if (next_borrower_ != nullptr) {
+      Lend();
+    } else if (!has_interest() && caller_wants_loop_.load(std::memory_order_relaxed) &&
+               !HasTasks()) {
       caller_wants_loop_.store(false, std::memory_order_relaxed);
       Vacate();
       WaitUntilNeeded();
     }
   }
+  runner_ = Runner::kOwnThread;
   Close();
 }
 
 bool EventLoop::Drive(Task* task, Latch& latch) {
-  if (!TryTake()) {
+  if (!TryTake(State::kVacant)) {
     caller_wants_loop_.store(true, std::memory_order_relaxed);
     if (!PostTask(task)) return false;
     latch.Wait();
     return true;
   }
+  runner_ = Runner::kCaller;
   drives_.store(drives_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   {
     const Scope scope(*this);
@@ -250,9 +258,8 @@ bool EventLoop::Drive(Task* task, Latch& latch) {
   return true;
 }
 
-bool EventLoop::TryTake() {
-  State vacant = State::kVacant;
-  return state_.compare_exchange_strong(vacant, State::kRunning);
+bool EventLoop::TryTake(State from) {
+  return state_.compare_exchange_strong(from, State::kRunning);
 }
 
 void EventLoop::Vacate() {
@@ -282,13 +289,60 @@ void EventLoop::WaitUntilNeeded() {
     standby_.wait_for(lock, kVacancy, [this] { return summoned_; });
     const bool summoned = std::exchange(summoned_, false);
     if (!summoned && drives != drives_.load(std::memory_order_relaxed)) continue;
-    if (TryTake()) return;
+    if (TryTake(State::kVacant)) return;
     if (summoned) continue;
     // One caller has held the loop for a while. Sleep until it leaves.
     standby_asleep_.store(true);
     if (state_.load() != State::kVacant) standby_.wait(lock, [this] { return summoned_; });
     standby_asleep_.store(false);
   }
+}
+
+// Hands the loop to the borrower, and returns running it again.
+void EventLoop::Lend() {
+  runner_ = Runner::kBorrower;
+  std::exchange(next_borrower_, nullptr)->Open();
+  std::unique_lock lock(standby_mutex_);
+  for (;;) {
+    const uint64_t drives = drives_.load(std::memory_order_relaxed);
+    const bool summoned = standby_.wait_for(lock, kAbsence, [this] { return summoned_; });
+    summoned_ = false;
+    if (TryTake(State::kVacant)) return;
+    const bool stuck = !summoned && drives == drives_.load(std::memory_order_relaxed);
+    if (stuck && TryTake(State::kSteppedAside)) return;
+  }
+}
+
+EventLoop::Loan::Loan(EventLoop& loop) : loop_(loop) {
+  Latch answered;
+  const bool posted = loop.Post([this, &answered] {
+    held_ = loop_.runner_ == Runner::kOwnThread && loop_.next_borrower_ == nullptr &&
+            !loop_.stopping_.load(std::memory_order_relaxed);
+    if (!held_) return answered.Open();
+    loop_.next_borrower_ = &answered;
+  });
+  if (posted) answered.Wait();
+}
+
+EventLoop::Loan::~Loan() {
+  if (!held_) return;
+  loop_.state_.store(State::kVacant);
+  loop_.Summon();
+}
+
+bool EventLoop::Loan::Turn() {
+  const Scope scope(loop_);
+  loop_.Turn(nullptr);
+  return !loop_.stopping_.load(std::memory_order_relaxed);
+}
+
+bool EventLoop::Loan::StepAsideFor(Task* task) {
+  loop_.drives_.store(loop_.drives_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  loop_.state_.store(State::kSteppedAside, std::memory_order_release);
+  task->Run();
+  // The loop may have been taken back and lent again, in which case this takes over that loan.
+  held_ = loop_.TryTake(State::kSteppedAside);
+  return held_;
 }
 
 }  // namespace gdrpc

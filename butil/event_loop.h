@@ -91,6 +91,10 @@ class EventLoop final : public Scheduler {
   // back. Returns false, with the task untouched, if the loop has stopped.
   [[nodiscard]] bool Drive(Task* task, Latch& latch);
 
+  class Loan;
+  // Whether the thread that is running the loop has it on loan.
+  bool is_lent() const { return runner_ == Runner::kBorrower; }
+
   TimePoint ReadClock() const override { return Clock::now(); }
 
   // Space for a read whose bytes are used up before control returns to the loop.
@@ -100,7 +104,9 @@ class EventLoop final : public Scheduler {
   static constexpr size_t kScratchSize = 256 << 10;
   static constexpr int kMaxEvents = 64;
 
-  enum class State { kRunning, kSleeping, kVacant };
+  // A borrower that has stepped aside is expected back at once, so a post wakes nobody.
+  enum class State { kRunning, kSleeping, kVacant, kSteppedAside };
+  enum class Runner { kOwnThread, kCaller, kBorrower };
 
   EventLoop(UniqueFd epoll, UniqueFd wakeup, Duration spin);
 
@@ -114,10 +120,11 @@ class EventLoop final : public Scheduler {
   void FinishWork();
   void Idle();
   void Sleep();
-  bool TryTake();
+  bool TryTake(State from);
   void Vacate();
   void Summon();
   void WaitUntilNeeded();
+  void Lend();
 
   const UniqueFd epoll_;
   const UniqueFd wakeup_;
@@ -134,6 +141,8 @@ class EventLoop final : public Scheduler {
   uint64_t last_watcher_events_ = 0;  // In a row, with no sleep between.
 
   // Who runs the loop.
+  Runner runner_ = Runner::kOwnThread;
+  Latch* next_borrower_ = nullptr;
   alignas(64) std::atomic<State> state_{State::kRunning};
   std::atomic<bool> caller_wants_loop_{false};
   std::atomic<bool> stopping_{false};
@@ -144,6 +153,31 @@ class EventLoop final : public Scheduler {
   bool summoned_ = false;
   std::once_flag stopped_;
   std::thread thread_;
+};
+
+// Lets another thread run a loop, and leave it for a moment at the cost of one atomic operation.
+// The loop's own thread wakes every millisecond meanwhile, so a loan is for a busy spell.
+class EventLoop::Loan {
+ public:
+  // From outside any loop. Waits for the end of the loop's turn. The loan is not held if the loop
+  // is stopping, or if another thread than its own is running it.
+  explicit Loan(EventLoop& loop);
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  ~Loan();
+
+  // The other methods need this, and so does touching what belongs to the loop.
+  bool held() const { return held_; }
+
+  // Runs one turn, sleeping for a millisecond at most. False once the loop is stopping.
+  bool Turn();
+  // Runs `task` outside the loop. If that takes over a millisecond or two, the loop's own thread
+  // takes the loop back. Returns whether the loan is still held.
+  bool StepAsideFor(Task* task);
+
+ private:
+  EventLoop& loop_;
+  bool held_ = false;
 };
 
 }  // namespace gdrpc

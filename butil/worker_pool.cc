@@ -1,5 +1,4 @@
 #include <pthread.h>
-#include <sched.h>
 
 #include <csignal>
 #include <system_error>
@@ -42,17 +41,25 @@ bool WorkerPool::PostTask(Task* task) {
 }
 
 void WorkerPool::Recruit() {
-  if (spinning_) return called_.store(true, std::memory_order_relaxed);
   if (recruiting_) return;
   if (idle_ != 0) {
     recruiting_ = true;
     wake_.notify_one();
-  } else if (threads_.size() < max_threads_) {
-    Result<std::thread> thread = StartThread(name_, [this] { ThreadMain(); });
-    if (!thread.ok()) return;
-    recruiting_ = true;
-    threads_.push_back(std::move(*thread));
+    return;
   }
+  if (threads_.size() < max_threads_) {
+    if (Result<std::thread> thread = StartThread(name_, [this] { ThreadMain(); }); thread.ok()) {
+      recruiting_ = true;
+      threads_.push_back(*std::move(thread));
+      return;
+    }
+  }
+  saturated_.store(true, std::memory_order_relaxed);
+}
+
+std::chrono::nanoseconds WorkerPool::usual_task_time() const {
+  const std::lock_guard lock(mutex_);
+  return times_.usual();
 }
 
 void WorkerPool::ThreadMain() {
@@ -61,43 +68,25 @@ void WorkerPool::ThreadMain() {
   recruiting_ = false;
   for (;;) {
     if (Task* task = queue_.Pop()) {
-      if (!queue_.empty()) Recruit();
+      if (!queue_.empty()) {
+        Recruit();
+      } else if (saturated()) {
+        saturated_.store(false, std::memory_order_relaxed);
+      }
       lock.unlock();
+      const auto start = std::chrono::steady_clock::now();
       task->Run();
+      const auto time = std::chrono::steady_clock::now() - start;
       lock.lock();
+      times_.Record(time);
     } else if (stopping_) {
       return;
     } else {
-      AwaitTask(lock);
+      ++idle_;
+      wake_.wait(lock);
+      --idle_;
+      recruiting_ = false;
     }
-  }
-}
-
-// May return with none.
-void WorkerPool::AwaitTask(std::unique_lock<std::mutex>& lock) {
-  if (!std::exchange(spinning_, true)) {
-    Spin(lock);
-    spinning_ = false;
-    if (!queue_.empty() || stopping_) return;
-  }
-  ++idle_;
-  wake_.wait(lock);
-  --idle_;
-  recruiting_ = false;
-}
-
-void WorkerPool::Spin(std::unique_lock<std::mutex>& lock) {
-  called_.store(false, std::memory_order_relaxed);
-  lock.unlock();
-  spinner_.OnWork();
-  // The caller still holds the mutex for a moment, and waiting for it would mean sleeping.
-  while (!called_.load(std::memory_order_relaxed) || !lock.try_lock()) {
-    const TimePoint now = Clock::now();
-    spinner_.OnIdle(now);
-    if (spinner_.ShouldSleep(now)) return lock.lock();
-    if (!spinner_.ShouldYield(now)) continue;
-    sched_yield();
-    spinner_.OnYielded(now, Clock::now());
   }
 }
 
@@ -105,7 +94,6 @@ void WorkerPool::Stop() {
   std::call_once(stopped_, [this] {
     std::unique_lock lock(mutex_);
     stopping_ = true;
-    called_.store(true, std::memory_order_relaxed);
     wake_.notify_all();
     // The list may still grow, since a task that was posted may wait for another.
     for (size_t i = 0; i < threads_.size(); ++i) {

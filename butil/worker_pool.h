@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstddef>
 #include <functional>
@@ -9,7 +11,6 @@
 #include <thread>
 #include <vector>
 
-#include <gdrpc/butil/spinner.h>
 #include <gdrpc/butil/status.h>
 #include <gdrpc/butil/task.h>
 
@@ -18,14 +19,27 @@ namespace gdrpc {
 // Starts a named thread that receives no asynchronous signals.
 Result<std::thread> StartThread(const std::string& name, std::function<void()> body);
 
+// A moving average of how long tasks take, which no single task moves far.
+class TaskTimes {
+ public:
+  explicit TaskTimes(std::chrono::nanoseconds assumed) : usual_(assumed) {}
+
+  std::chrono::nanoseconds usual() const { return usual_; }
+  void Record(std::chrono::nanoseconds time) {
+    usual_ +=
+        (std::min<std::chrono::nanoseconds>(time, std::chrono::milliseconds(1)) - usual_) / 64;
+  }
+
+ private:
+  std::chrono::nanoseconds usual_;
+};
+
 // Runs tasks that may block. A waiting task gets an idle thread or, up to the limit, a new one, so
 // it never waits for another task to end before the limit is reached.
 class WorkerPool final : public Executor {
  public:
-  // One thread that has run out of tasks polls for up to `spin` before it sleeps, so that the next
-  // task needs no wake-up.
-  WorkerPool(std::string name, size_t max_threads, Duration spin = {})
-      : name_(std::move(name)), max_threads_(max_threads), spinner_(spin) {}
+  WorkerPool(std::string name, size_t max_threads)
+      : name_(std::move(name)), max_threads_(max_threads) {}
   ~WorkerPool() override { Stop(); }
 
   // Also false if there is no thread and the system refuses to start one.
@@ -37,17 +51,20 @@ class WorkerPool final : public Executor {
   // Whether this thread belongs to the pool.
   bool IsCurrent() const { return current_ == this; }
 
+  // Whether a task waits because the limit has been reached.
+  bool saturated() const { return saturated_.load(std::memory_order_relaxed); }
+  // Tasks count as slow until a hundred or so have shown otherwise.
+  std::chrono::nanoseconds usual_task_time() const;
+
  private:
   void Recruit();
   void ThreadMain();
-  void AwaitTask(std::unique_lock<std::mutex>& lock);
-  void Spin(std::unique_lock<std::mutex>& lock);
 
   static inline thread_local const WorkerPool* current_ = nullptr;
 
   const std::string name_;
   const size_t max_threads_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable wake_;
   TaskQueue queue_;
   std::vector<std::thread> threads_;
@@ -55,12 +72,10 @@ class WorkerPool final : public Executor {
   // A thread is on its way to the queue. Only one is called at a time, and it calls the next if it
   // leaves tasks behind, so a burst of short tasks wakes few threads.
   bool recruiting_ = false;
-  bool spinning_ = false;
   bool stopping_ = false;
   std::once_flag stopped_;
-  // For the thread that spins.
-  alignas(64) std::atomic<bool> called_{false};
-  Spinner spinner_;
+  TaskTimes times_{std::chrono::microseconds(50)};
+  alignas(64) std::atomic<bool> saturated_{false};
 };
 
 }  // namespace gdrpc

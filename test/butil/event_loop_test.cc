@@ -395,6 +395,83 @@ TEST_P(EventLoopTest, ADriverWhoseTasksNeedNoIoStillServesDescriptors) {
   loop_->Stop();
 }
 
+TEST_P(EventLoopTest, ABorrowerRunsItUntilItGivesItBack) {
+  std::thread::id runner;
+  const auto note_runner = [&] { runner = std::this_thread::get_id(); };
+  {
+    EventLoop::Loan loan(*loop_);
+    ASSERT_TRUE(loan.held());
+    EXPECT_TRUE(loop_->is_lent());
+    loop_->Post(note_runner);
+    EXPECT_TRUE(loan.Turn());
+    EXPECT_EQ(runner, std::this_thread::get_id());
+
+    std::atomic<bool> answered = false;
+    std::thread rival([&] {
+      EXPECT_FALSE(EventLoop::Loan(*loop_).held());
+      answered = true;
+    });
+    while (!answered) EXPECT_TRUE(loan.Turn());
+    rival.join();
+  }
+  OnLoop([&] {
+    EXPECT_FALSE(loop_->is_lent());
+    note_runner();
+  });
+  EXPECT_NE(runner, std::this_thread::get_id());
+}
+
+TEST_P(EventLoopTest, ItsThreadTakesItBackFromABorrowerThatStaysAway) {
+  EventLoop::Loan loan(*loop_);
+  ASSERT_TRUE(loan.held());
+  Step wait_for_loop([&] {
+    EXPECT_FALSE(Scheduler::AnyIsCurrent());
+    OnLoop([&] { EXPECT_FALSE(loop_->is_lent()); });
+  });
+  EXPECT_FALSE(loan.StepAsideFor(&wait_for_loop));
+  EXPECT_FALSE(loan.held());
+}
+
+TEST_P(EventLoopTest, StopWaitsForTheBorrowerAndRefusesTheNext) {
+  std::thread stopper;
+  {
+    EventLoop::Loan loan(*loop_);
+    ASSERT_TRUE(loan.held());
+    stopper = std::thread([&] { loop_->Stop(); });
+    while (loan.Turn()) {
+    }
+  }
+  stopper.join();
+  EXPECT_FALSE(EventLoop::Loan(*loop_).held());
+}
+
+// The plain counter shows that one thread at a time runs the loop, however loans end.
+TEST_P(EventLoopTest, ManyThreadsBorrowItAndSomeStayAway) {
+  int ran = 0;
+  std::atomic<int> posted = 0;
+  std::vector<std::thread> threads;
+  for (unsigned seed = 1; seed <= 3; ++seed) {
+    threads.emplace_back([&, seed] {
+      std::mt19937 random(seed);
+      for (int loans = 0; loans < 30;) {
+        EventLoop::Loan loan(*loop_);
+        if (loan.held()) ++loans;
+        for (int i = 0; i < 10 && loan.held() && loan.Turn(); ++i) {
+          ++ran;
+          Step away([&] {
+            posted += loop_->Post([&] { ++ran; }) ? 1 : 0;
+            if (random() % 8 == 0) std::this_thread::sleep_for(random() % 3000 * 1us);
+          });
+          (void)loan.StepAsideFor(&away);
+        }
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  loop_->Stop();
+  EXPECT_EQ(ran, 2 * posted);
+}
+
 // Tasks end at once, by another task or by a descriptor. The plain counter shows that one thread at
 // a time runs the loop, and that every task which was accepted ran.
 TEST_P(EventLoopTest, ManyThreadsDriveAndPostUntilItStops) {
