@@ -30,7 +30,8 @@ test_RunsServersThroughARemoteShell() {
   local remote=(--remote="sh $scratch/shell" --address=127.0.0.1 --transports=tcp --sections=beside)
   bench "${remote[@]}" || fail "status $?"
   grep -q "/load' '--listen=127.0.0.1:0'" "$scratch/lines" || fail "the shell ran no server"
-  report '.facts.peer and .failures == [] and (.rows | length) == 3'
+  report '(.facts.peer | sub(".*: "; "")) == .facts.machine'
+  report '.failures == [] and (.rows | length) == 3'
   if bench "${remote[@]}" --remote_build="$scratch"; then fail "it ran with no programs"; fi
   grep -q 'cannot find .*echo_server' "$err" || fail "it does not say what is missing"
 }

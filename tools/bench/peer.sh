@@ -12,8 +12,11 @@ scratch=$(mktemp -d -t gdrpc.XXXXXX)
 peer_pid=''
 trap 'stop_peer || true; rm -rf "$scratch"' EXIT
 
+# quoted WORD... for any POSIX shell.
+quoted() { printf "'%s' " "${@//\'/\'\\\'\'}"; }
+
 # on_peer COMMAND... runs a short command there.
-on_peer() { "${peer_shell[@]}" "${*@Q}" </dev/null; }
+on_peer() { "${peer_shell[@]}" "$(quoted "$@")" </dev/null; }
 
 # start_peer PATTERN COMMAND... starts a server, waits for a line that matches, and sets $address to
 # the pattern's group. The server stops when its stdin closes, since a signal does not pass ssh;
@@ -23,7 +26,7 @@ start_peer() {
   shift
   rm -f "$scratch"/peer.{in,out,err}
   mkfifo "$scratch"/peer.{in,out}
-  "${peer_shell[@]}" "exec 3<&0; timeout --foreground -k 10 0 ${*@Q} </dev/null & pid=\$!
+  "${peer_shell[@]}" "exec 3<&0; timeout --foreground -k 10 0 $(quoted "$@") </dev/null & pid=\$!
     { read -r _ <&3; kill \$pid; } >/dev/null 2>&1 & wait \$pid" \
     <"$scratch/peer.in" >"$scratch/peer.out" 2>>"$scratch/peer.err" &
   peer_pid=$!

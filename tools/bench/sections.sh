@@ -105,6 +105,7 @@ section_echo() {
 section_sweep() {
   ((round % 3 == 0)) || return 0
   local kind bits
+  note "As in the echo section: an echo's bytes count twice, with 4 calls in flight for bandwidth."
   for kind in latency bandwidth; do
     for bits in 6 10 14 17 20 22 25; do
       ((1 << bits <= (32 << 20) / shrink)) || continue

@@ -3,7 +3,7 @@
 
 # Settings for this end and for the peer's.
 ucx_here=() ucx_there=()
-declare -A ucx_rates=()
+declare -A ucx_counts=()
 
 # ucx_run TEST BYTES ITERATIONS [FLAG...] prints a line of JSON. UCX reports one-way times and MiB/s.
 # shellcheck disable=SC2154 # From peer.sh.
@@ -20,13 +20,17 @@ ucx_run() {
       2 * $2, $4, $6 * 1048576 / 1e9, $8 }' "$scratch/ucx"
 }
 
-# ucx_for SECONDS TEST BYTES: ucx_perftest counts iterations, so a short first run finds how many.
+# ucx_for SECONDS TEST BYTES: ucx_perftest counts iterations, so each run's rate sets the next one's
+# count. A run that was much too short, as the first is, does not count.
 ucx_for() {
-  local key="${ucx_here[*]} $2 $3" legs=1
+  local key="${ucx_here[*]} $*" legs=1 count
   [[ $2 != *_lat ]] || legs=2
-  if [[ -z ${ucx_rates[$key]-} ]]; then
-    ucx_run "$2" "$3" $(((64 << 20) / ($3 + 16384) + 1)) >"$scratch/pilot" || return
-    ucx_rates[$key]=$(jq -e "1e6 / $legs / .us_per_iteration" "$scratch/pilot") || return
-  fi
-  ucx_run "$2" "$3" "$(awk "BEGIN { printf \"%d\", ${ucx_rates[$key]} * $1 + 4 }")"
+  for _ in 1 2 3; do
+    count=${ucx_counts[$key]:-$(((64 << 20) / ($3 + 16384) + 1))}
+    ucx_run "$2" "$3" "$count" >"$scratch/ucx.json" || return
+    ucx_counts[$key]=$(jq -e "$1 * 1e6 / $legs / .us_per_iteration + 4 | floor" \
+      "$scratch/ucx.json") || return
+    ((2 * count < ${ucx_counts[$key]})) || break
+  done
+  cat "$scratch/ucx.json"
 }
