@@ -1,1 +1,1 @@
-gdrpc_proto_library(gdrpc_proto bulk.proto link.proto)
+gdrpc_proto_library(gdrpc_proto bulk.proto link.proto shm.proto)

@@ -28,6 +28,7 @@
   X(host_pool_budget, HOST_POOL_BUDGET, host_pool.budget, "Size limit of the host pool (half of the memory)") \
   X(device_pool_budget, DEVICE_POOL_BUDGET, gpu.device_pool.budget, "Size limit of each GPU's pool (half of its memory)") \
   X(pinned_pool_budget, PINNED_POOL_BUDGET, gpu.pinned_pool.budget, "Size limit of each pinned pool (half of the memory)") \
+  X(shm_socket_folder, SHM_SOCKET_FOLDER, shm_socket_folder, "A folder shared with peers in other network namespaces (none)") \
   X(gpu, GPU, gpu.backend, "GPU back end: cuda, emulated or none (cuda)") \
   X(rdma_device, RDMA_DEVICE, rdma.devices, "NICs to use, like mlx5_0,mlx5_1:2 (all)") \
   X(rdma_gid_index, RDMA_GID_INDEX, rdma.gid_index, "GID index, like 3 or mlx5_0=3,mlx5_1=5 (chosen)") \

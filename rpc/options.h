@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <optional>
+#include <string>
 
 #include <gdrpc/butil/location.h>
 #include <gdrpc/butil/status.h>
@@ -53,6 +54,10 @@ struct RuntimeOptions {
   // Staging memory, for each direction, GPU and NIC.
   size_t staging_budget = 256 * kMiB;
 
+  // Lets processes in different network namespaces, such as two containers, use shm: a folder that
+  // both can write to, each by its own name for it. A socket lies there only during a handshake.
+  std::string shm_socket_folder;
+
   PoolOptions host_pool;
   GpuOptions gpu;
   RdmaOptions rdma;
@@ -73,8 +78,8 @@ struct ChannelOptions {
 };
 
 struct ServerOptions {
-  // kTcp offers nothing else. kRdma makes Start fail if there is no usable NIC; TCP is still
-  // served.
+  // Anything but kAuto offers only that transport and TCP, and makes Start fail if it cannot be
+  // had.
   TransportKind transport = TransportKind::kAuto;
   // Event loops, over which connections are spread.
   int loops = 1;

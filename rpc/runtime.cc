@@ -55,7 +55,8 @@ Status Runtime::ReleaseAfter(StreamHandle stream, IOBuf&& buffer) {
 
 Result<Registration> Runtime::Register(std::span<const MemoryRange> allocations) {
   GDRPC_RETURN_IF_ERROR(status());
-  return core_->registry().Register(allocations, core_->gpus(), core_->rdma().registrars());
+  return core_->registry().Register(allocations, core_->gpus(), core_->pools(),
+                                    core_->rdma().registrars());
 }
 
 Result<Registration> Runtime::Register(void* data, size_t size) {

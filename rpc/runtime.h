@@ -29,6 +29,8 @@ struct RuntimeStats {
   PoolStats staging{};
   // Attachment bytes that this runtime copied through staging.
   uint64_t staged_bytes = 0;
+  // Memory of peers on this machine that this runtime has mapped.
+  uint64_t mapped_bytes = 0;
   // How many attachments, or connections, took a slower path, by reason.
   std::map<std::string, uint64_t> fallbacks;
   size_t connections = 0;
@@ -63,7 +65,9 @@ class Runtime {
   Status ReleaseAfter(StreamHandle stream, IOBuf&& buffer);
 
   // Registers the user's own host or device memory. Ranges need no alignment and may overlap other
-  // registrations. One that a NIC cannot take is staged, and the path says why.
+  // registrations. One that a path cannot use in place is staged, and the path says why. A range
+  // within a buffer from Allocate moves as that buffer does, which is how a peer on this machine
+  // can read pages of host memory.
   Result<Registration> Register(std::span<const MemoryRange> allocations);
   Result<Registration> Register(void* data, size_t size);
 

@@ -102,6 +102,7 @@ void Shipment::Advance() {
 }
 
 bool Shipment::OfferSource() {
+  offer_wake_.reset();
   if (lane_.transport.OfferSource(order_.attachment)) return true;
   offer_wake_ = std::make_shared<Deferred>([this] { wake_.Request(*lane_.environment.loop); });
   lane_.transport.WakeOnAnswer(offer_wake_);

@@ -38,8 +38,8 @@ class Shipment {
   Shipment(BulkLane& lane, Order order, Tally& tally, Events events);
 
   void Abort(const Status& why);
-  // Whether the frame has been written, so that the rest is up to the peer.
-  bool moving() const { return step_ == Step::kSending; }
+  // Whether the frame has been written or the source offered, so that it is up to the peer.
+  bool moving() const { return step_ == Step::kSending || offer_wake_ != nullptr; }
   // Whether some announced bytes will never be sent.
   bool withheld_bytes() const { return message_.withheld || attachment_.withheld; }
 

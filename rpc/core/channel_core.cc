@@ -33,9 +33,6 @@ Status ChannelCore::Init(std::string_view address) {
     return Error(Code::kInvalidArgument, "cannot connect to {}: give the port that the server took",
                  server_.ToString());
   }
-  if (options_.transport == TransportKind::kShm) {
-    return {Code::kPathUnavailable, "this version has no shm transport: use auto, tcp or rdma"};
-  }
   return runtime_->Admit(shared_from_this());
 }
 

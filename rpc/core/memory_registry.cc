@@ -4,6 +4,7 @@
 #include <gdrpc/butil/error.h>
 #include <gdrpc/butil/scheduler.h>
 #include <gdrpc/gpu/gpu_set.h>
+#include <gdrpc/rpc/core/memory_pools.h>
 #include <gdrpc/rpc/core/memory_registry.h>
 #include <gdrpc/rpc/transport/transport.h>
 
@@ -30,7 +31,7 @@ Status CheckUserRange(const void* data, size_t size) {
 }
 
 Result<Registration> MemoryRegistry::Register(
-    std::span<const MemoryRange> ranges, GpuSet& gpus,
+    std::span<const MemoryRange> ranges, GpuSet& gpus, const MemoryPools& pools,
     std::span<const std::shared_ptr<Registrar>> registrars) {
   const std::shared_ptr<Registration::State> state(
       new Registration::State, [chores = chores_](Registration::State* last) {
@@ -51,10 +52,12 @@ Result<Registration> MemoryRegistry::Register(
     if (!found.ok()) return refuse(found.status());
 
     auto* data = static_cast<std::byte*>(range.data);
-    std::shared_ptr<Region> region;
-    if (found->registrable) {
+    std::shared_ptr<Region> region = pools.FindRegion(data, range.size);
+    if (region == nullptr && found->registrable) {
       region = std::make_shared<Region>(std::span(data, range.size), found->location,
                                         found->gpu.get(), found->gpu, !range.read_only);
+    }
+    if (region != nullptr) {
       // A NIC that refuses keeps its reason, and gives it when the memory is staged.
       for (const std::shared_ptr<Registrar>& registrar : registrars)
         (void)registrar->Register(*region);
@@ -67,7 +70,7 @@ Result<Registration> MemoryRegistry::Register(
   const std::lock_guard lock(mutex_);
   for (const UserMemory& allocation : state->allocations) {
     if (allocation.region == nullptr) continue;
-    by_start_.emplace(allocation.data, Entry{state, allocation.region});
+    by_start_.emplace(allocation.data, Entry{state, &allocation});
     longest_ = std::max(longest_, allocation.size);
   }
   Registration registration;
@@ -94,9 +97,9 @@ std::shared_ptr<Region> MemoryRegistry::FindRegion(const void* data, size_t size
        entry != by_start_.rend(); ++entry) {
     const size_t end = static_cast<size_t>(start - entry->first) + size;
     if (end > longest_) break;
-    Region* region = entry->second.region;
-    if (end <= region->range().size() && (region->writable() || !writable)) {
-      return {entry->second.state, region};
+    const UserMemory& allocation = *entry->second.allocation;
+    if (end <= allocation.size && (allocation.writable || !writable)) {
+      return {entry->second.state, allocation.region};
     }
   }
   return nullptr;

@@ -16,6 +16,7 @@
 namespace gdrpc {
 
 class GpuSet;
+class MemoryPools;
 class MemoryRegistry;
 class Registrar;
 
@@ -48,6 +49,7 @@ class MemoryRegistry : public std::enable_shared_from_this<MemoryRegistry> {
 
   // Registers with the NICs now in use. Others do so when they first meet the memory.
   Result<Registration> Register(std::span<const MemoryRange> ranges, GpuSet& gpus,
+                                const MemoryPools& pools,
                                 std::span<const std::shared_ptr<Registrar>> registrars);
   void Remove(const Registration::State& state);
 
@@ -57,7 +59,7 @@ class MemoryRegistry : public std::enable_shared_from_this<MemoryRegistry> {
  private:
   struct Entry {
     std::shared_ptr<Registration::State> state;
-    Region* region;
+    const UserMemory* allocation;
   };
 
   const std::weak_ptr<Executor> chores_;

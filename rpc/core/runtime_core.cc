@@ -63,7 +63,7 @@ void RuntimeCore::Dismiss(const Tenant* tenant) {
 }
 
 LinkContext RuntimeCore::ContextOn(const std::shared_ptr<EventLoop>& loop) {
-  return {{loop, this}, loop.get(), &rdma_, instance_id_};
+  return {{loop, this}, loop.get(), &rdma_, &gpus_, &mapped_bytes_, instance_id_};
 }
 
 Location RuntimeCore::DefaultDeviceLanding() const {
@@ -78,7 +78,8 @@ void RuntimeCore::CountFallback(Fallback fallback, std::string_view detail) {
     if (!first_of_its_kind && logged_.size() >= kMostDetailsLogged) return;
     if (!logged_.emplace(fallback, detail).second) return;
   }
-  LOG(INFO) << (fallback == Fallback::kNoRdma ? "gdrpc: " : "gdrpc: staging an attachment, as ")
+  const bool of_connection = fallback == Fallback::kNoRdma || fallback == Fallback::kNoShm;
+  LOG(INFO) << (of_connection ? "gdrpc: " : "gdrpc: staging an attachment, as ")
             << Describe(fallback).reason << (detail.empty() ? "" : ": ") << detail;
 }
 
@@ -86,6 +87,7 @@ RuntimeStats RuntimeCore::stats() const {
   RuntimeStats stats;
   pools_.Report(stats);
   stats.staged_bytes = staged_bytes_.load(std::memory_order_relaxed);
+  stats.mapped_bytes = mapped_bytes_.load(std::memory_order_relaxed);
   stats.connections = connections_.load(std::memory_order_relaxed);
   const std::lock_guard lock(mutex_);
   for (const auto& [fallback, count] : fallbacks_) {

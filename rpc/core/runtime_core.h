@@ -79,6 +79,7 @@ class RuntimeCore final : public Services {
   RdmaContext rdma_;
 
   std::atomic<uint64_t> staged_bytes_{0};
+  std::atomic<uint64_t> mapped_bytes_{0};
   std::atomic<int64_t> connections_{0};
 
   mutable std::mutex mutex_;

@@ -46,7 +46,9 @@ Status ServerCore::CheckSettings() {
                  options_.loops, options_.max_workers);
   }
   if (options_.transport == TransportKind::kShm) {
-    return {Code::kPathUnavailable, "this version has no shm transport: use auto, tcp or rdma"};
+    const Status trial =
+        shm::LocalListener().Open(RandomId(), runtime_->options().shm_socket_folder);
+    if (!trial.ok()) return WithContext("shm was demanded, but cannot be had", trial);
   }
   if (options_.transport == TransportKind::kRdma) {
     if (const auto routes = runtime_->rdma().Routes(nullptr); !routes.ok()) {

@@ -30,8 +30,7 @@ void ServerShard::Greet(UniqueFd socket, std::string peer) {
     if (link.ok()) return Serve(*std::move(link), first);
     VLOG(1) << "gdrpc: no link with " << peer << ": " << link.status().message();
   };
-  *place = std::make_unique<Greeter>(context_, std::move(peer),
-                                     options_.transport != TransportKind::kTcp, done);
+  *place = std::make_unique<Greeter>(context_, std::move(peer), options_.transport, done);
   if (const Status status = (*place)->Start(std::move(socket)); !status.ok()) done(status, nullptr);
 }
 

@@ -5,8 +5,10 @@
 #include <gdrpc/butil/error.h>
 #include <gdrpc/butil/text.h>
 #include <gdrpc/proto/link.pb.h>
+#include <gdrpc/rdma/endpoint.h>
 #include <gdrpc/rpc/link/dialer.h>
 #include <gdrpc/rpc/link/socket.h>
+#include <gdrpc/rpc/transport/shm/local_socket.h>
 
 namespace gdrpc {
 namespace {
@@ -39,15 +41,19 @@ Dialer::Dialer(const LinkContext& context, HostPort server, TransportKind transp
       });
 }
 
+Dialer::~Dialer() { StopConnecting(); }
+
 void Dialer::Cancel() {
   Handshake::Cancel();
   StopConnecting();
-  DropPair();
+  DropAttempt();
 }
 
-void Dialer::DropPair() {
+void Dialer::DropAttempt() {
   probe_timer_.Stop();
-  DropRdma();
+  DropTrial();
+  offered_rings_.reset();
+  shm_socket_.reset();
   // Destroying an endpoint blocks.
   if (offered_ != nullptr)
     context_.environment.services->chores().Post([unused = std::move(offered_)] {});
@@ -108,22 +114,25 @@ void Dialer::OnFdReady(uint32_t /*epoll_events*/) {
   request.set_nonce(call_id_);
   Introduce(*request.mutable_client());
   request.add_bulk_methods(wire::BULK_METHOD_CHUNKS);
-  request.set_wants_rdma(transport_ != TransportKind::kTcp);
-  SendCall({.is_request = true,
-            .service = kLinkService,
-            .method = kOpenMethod,
-            .correlation_id = call_id_},
-           &request);
+  request.set_wants_rdma(Wants(TransportKind::kRdma));
+  if (Wants(TransportKind::kShm)) request.set_shm_machine(shm::MachineId());
+  Call(kOpenMethod, request);
+}
+
+void Dialer::Call(std::string_view method, const google::protobuf::MessageLite& request) {
+  SendCall(
+      {.is_request = true, .service = kLinkService, .method = method, .correlation_id = call_id_},
+      &request);
 }
 
 void Dialer::OnTcpFrame(const Frame& frame) {
   CallFrame reply;
   if (frame.kind != FrameKind::kCall || !ReadCallFrame(frame, reply) || reply.meta.is_request ||
-      reply.meta.correlation_id != call_id_ ||
-      (step_ != Step::kOpening && step_ != Step::kTrying)) {
+      reply.meta.correlation_id != call_id_ || step_ == Step::kWorking || step_ == Step::kProbing) {
     return AddressFailed({Code::kUnreachable, "the server sent a frame that was not asked for"});
   }
-  step_ == Step::kOpening ? OnOpened(reply) : OnServerEndpoint(reply);
+  if (step_ == Step::kOpening) return OnOpened(reply);
+  step_ == Step::kTryingShm ? OnShmAnswer(reply) : OnServerEndpoint(reply);
 }
 
 void Dialer::OnOpened(const CallFrame& reply) {
@@ -132,12 +141,14 @@ void Dialer::OnOpened(const CallFrame& reply) {
     return Finish(Error(Code::kAuthRefused, "{} demands authentication: {}", server_.ToString(),
                         Printable(reply.meta.error_text)));
   }
-  wire::OpenResponse offer;
+  offer_ = std::make_unique<wire::OpenResponse>();
+  wire::OpenResponse& offer = *offer_;
+  terms_.why_no_shm.clear();
   if (reply.meta.error_code != 0 || !ParseFrameMessage(reply, offer) || offer.nonce() != call_id_) {
-    if (transport_ == TransportKind::kRdma) {
+    if (!Wants(TransportKind::kTcp)) {
       return Finish(Error(Code::kPathUnavailable,
-                          "RDMA was demanded, but {} is a stock brpc server, served over TCP only",
-                          server_.ToString()));
+                          "{} was demanded, but {} is a stock brpc server, served over TCP only",
+                          transport_ == TransportKind::kShm ? "shm" : "RDMA", server_.ToString()));
     }
     if (transport_ == TransportKind::kAuto) {
       context_.environment.services->CountFallback(Fallback::kNoRdma, "the server is stock brpc");
@@ -148,24 +159,73 @@ void Dialer::OnOpened(const CallFrame& reply) {
     return AddressFailed({Code::kUnreachable, "the server chose terms that were not offered"});
   }
   if (const Status status = Meet(offer.server()); !status.ok()) return AddressFailed(status);
-  if (offer.nics().empty() || transport_ == TransportKind::kTcp) {
-    return SettleForTcp("at the server, " + Printable(offer.why_no_nics()), !offer.nics().empty());
+  if (!Wants(TransportKind::kShm)) return TryRdma();
+  if (const Status status = TryShm(); !status.ok()) ShmFailed(status.message());
+}
+
+Status Dialer::TryShm() {
+  if (!offer_->same_machine()) return {Code::kPathUnavailable, "it is on another machine"};
+  if (offer_->shm_listener() == 0) {
+    return {Code::kPathUnavailable, "at the server, " + Printable(offer_->why_no_shm())};
+  }
+  GDRPC_ASSIGN_OR_RETURN(shm_socket_,
+                         shm::ConnectLocal(offer_->shm_listener(), options().shm_socket_folder));
+  GDRPC_ASSIGN_OR_RETURN(const UniqueFd file, shm::CreateSegmentFile());
+  GDRPC_ASSIGN_OR_RETURN(offered_rings_, shm::MapSegment(file.get()));
+  wire::TryShmRequest request;
+  request.set_secret(fmt::format("{:x}.{:x}", RandomId(), RandomId()));
+  GDRPC_ASSIGN_OR_RETURN(const bool sent,
+                         shm::SendPacket(shm_socket_.get(), request.secret(), file.get()));
+  if (!sent) return {Code::kSystemError, "this user has too many descriptors on their way"};
+  step_ = Step::kTryingShm;
+  call_id_ = RandomId();
+  Call(kTryShmMethod, request);
+  return {};
+}
+
+void Dialer::OnShmAnswer(const CallFrame& reply) {
+  if (reply.meta.error_code != 0) {
+    return ShmFailed("at the server, " + Printable(reply.meta.error_text));
+  }
+  const Status status =
+      StartShm(/*is_server=*/false, std::move(offered_rings_), std::move(shm_socket_));
+  status.ok() ? Probe() : ShmFailed(status.message());
+}
+
+void Dialer::ShmFailed(std::string_view why) {
+  if (transport_ == TransportKind::kShm) {
+    return Finish(Error(Code::kPathUnavailable, "shm was demanded, but cannot be had to {}: {}",
+                        server_.ToString(), why));
+  }
+  if (offer_->same_machine()) {
+    terms_.why_no_shm = why;
+    context_.environment.services->CountFallback(Fallback::kNoShm, why);
+  }
+  DropAttempt();
+  TryRdma();
+}
+
+void Dialer::TryRdma() {
+  step_ = Step::kWorking;
+  if (offer_->nics().empty() || !Wants(TransportKind::kRdma)) {
+    return SettleForTcp("at the server, " + Printable(offer_->why_no_nics()));
   }
   lifeline_.RunChore(
       context_.environment,
       [rdma = context_.rdma, local = LocalAddress(tcp_->socket())] {
         return rdma->Routes(local.get());
       },
-      [this, offer](const Result<std::vector<rdma::Route>>& routes) {
-        if (!routes.ok()) return SettleForTcp(routes.status().message(), true);
-        ChoosePairs(*routes, offer);
+      [this](const Result<std::vector<rdma::Route>>& routes) {
+        if (!routes.ok()) return SettleForTcp(routes.status().message());
+        ChoosePairs(*routes);
         TryNextPair();
       });
 }
 
 // Each side lists its NICs best first. Pairs whose GIDs share more leading bytes are likelier to be
 // on one subnet or rail, and go before the others.
-void Dialer::ChoosePairs(const std::vector<rdma::Route>& routes, const wire::OpenResponse& offer) {
+void Dialer::ChoosePairs(const std::vector<rdma::Route>& routes) {
+  const wire::OpenResponse& offer = *offer_;
   constexpr ptrdiff_t kHostByte = 15;
   std::vector<std::pair<ptrdiff_t, Pair>> ranked;
   for (const rdma::Route& route : routes) {
@@ -193,8 +253,7 @@ void Dialer::ChoosePairs(const std::vector<rdma::Route>& routes, const wire::Ope
 void Dialer::TryNextPair() {
   // Time is left to fall back.
   const bool late = context_.loop->now() - started_ > options().connect_timeout / 2;
-  if (next_pair_ == pairs_.size() || (late && next_pair_ != 0))
-    return SettleForTcp(pair_errors_, true);
+  if (next_pair_ == pairs_.size() || (late && next_pair_ != 0)) return SettleForTcp(pair_errors_);
   step_ = Step::kWorking;
   lifeline_.RunChore(
       context_.environment,
@@ -210,13 +269,9 @@ void Dialer::Offer(Result<EndpointPtr> endpoint) {
   wire::TryRdmaRequest request;
   request.set_server_nic(pairs_[next_pair_ - 1].server_nic);
   Describe(*offered_, *request.mutable_client());
-  step_ = Step::kTrying;
+  step_ = Step::kTryingRdma;
   call_id_ = RandomId();
-  SendCall({.is_request = true,
-            .service = kLinkService,
-            .method = kTryRdmaMethod,
-            .correlation_id = call_id_},
-           &request);
+  Call(kTryRdmaMethod, request);
 }
 
 void Dialer::OnServerEndpoint(const CallFrame& reply) {
@@ -232,36 +287,40 @@ void Dialer::OnServerEndpoint(const CallFrame& reply) {
         GDRPC_RETURN_IF_ERROR(Connect(*endpoint, peer));
         return std::move(endpoint);
       },
-      [this, peer](Result<EndpointPtr> endpoint) { Probe(std::move(endpoint), peer); });
+      [this, peer](Result<EndpointPtr> endpoint) { OnConnected(std::move(endpoint), peer); });
 }
 
-void Dialer::Probe(Result<EndpointPtr> endpoint, const wire::RdmaEndpoint& peer) {
+void Dialer::OnConnected(Result<EndpointPtr> endpoint, const wire::RdmaEndpoint& peer) {
   const Status status = endpoint.ok() ? StartRdma(*std::move(endpoint), peer) : endpoint.status();
-  if (!status.ok()) return PairFailed(status);
+  status.ok() ? Probe() : PairFailed(status);
+}
+
+void Dialer::Probe() {
   step_ = Step::kProbing;
   probe_.assign(kProbeSize, std::byte{0x5a});
   Store64(probe_.data(), call_id_);
-  SendControl(*rdma_, ControlType::kProbe, probe_);
+  SendControl(*trial_, ControlType::kProbe, probe_);
+  // Shared memory loses nothing, so a late answer only means a busy server.
+  if (trying_shm()) return;
   probe_timer_.Start(*context_.loop, After(Clock::now(), options().probe_timeout));
 }
 
-void Dialer::OnRdmaFrame(const Frame& frame) {
+void Dialer::OnTrialFrame(const Frame& frame) {
   if (!IsControl(frame, ControlType::kProbe) ||
       !std::equal(frame.body.begin(), frame.body.end(), probe_.begin(), probe_.end())) {
-    return PairFailed({Code::kRdmaFailed, "a message came back changed"});
+    return OnTrialFailed({Code::kPathUnavailable, "a message came back changed"});
   }
-  SendControl(*rdma_, ControlType::kCommit);
-  Finish(TakeRdmaLink());
+  SendControl(*trial_, ControlType::kCommit);
+  Finish(TakeTrialLink());
 }
 
 void Dialer::PairFailed(const Status& why) {
-  DropPair();
+  DropAttempt();
   Append(pair_errors_, fmt::format("{}: {}", pairs_[next_pair_ - 1].name, why.message()));
   TryNextPair();
 }
 
-// `server_waits` says that it offered NICs, and has yet to hear of the choice.
-void Dialer::SettleForTcp(std::string_view why_not_rdma, bool server_waits) {
+void Dialer::SettleForTcp(std::string_view why_not_rdma) {
   if (transport_ == TransportKind::kRdma) {
     return Finish(Error(Code::kPathUnavailable, "RDMA was demanded, but cannot be had to {}: {}",
                         server_.ToString(), why_not_rdma));
@@ -269,7 +328,9 @@ void Dialer::SettleForTcp(std::string_view why_not_rdma, bool server_waits) {
   if (transport_ == TransportKind::kAuto) {
     context_.environment.services->CountFallback(Fallback::kNoRdma, why_not_rdma);
   }
-  if (server_waits) SendControl(*tcp_, ControlType::kCommit);
+  // A server that offered a choice has yet to hear of it.
+  if (!offer_->nics().empty() || offer_->shm_listener() != 0)
+    SendControl(*tcp_, ControlType::kCommit);
   Finish(TakeTcpLink());
 }
 

@@ -15,19 +15,19 @@ class OpenResponse;
 }
 
 // The client's half of the handshake: connects, finds out whether the server is gdrpc, and tries
-// pairs of NICs until one carries a message there and back.
+// shared memory and then pairs of NICs until one carries a message there and back.
 class Dialer final : public Handshake, private FdWatcher {
  public:
   using Done = std::function<void(Result<Link>)>;
 
   // `done` runs once, later, unless the dialer is cancelled. It must use DestroyLater.
   Dialer(const LinkContext& context, HostPort server, TransportKind transport, Done done);
-  ~Dialer() override { StopConnecting(); }
+  ~Dialer() override;
 
   void Cancel();
 
  private:
-  enum class Step { kConnecting, kOpening, kWorking, kTrying, kProbing };
+  enum class Step { kConnecting, kOpening, kWorking, kTryingShm, kTryingRdma, kProbing };
   struct Pair {
     rdma::Route route;
     uint32_t server_nic;
@@ -40,21 +40,32 @@ class Dialer final : public Handshake, private FdWatcher {
   void OnFdReady(uint32_t epoll_events) override;
   void AddressFailed(const Status& why);
 
+  void Call(std::string_view method, const google::protobuf::MessageLite& request);
+  bool Wants(TransportKind kind) const {
+    return transport_ == TransportKind::kAuto || transport_ == kind;
+  }
   void OnOpened(const CallFrame& reply);
-  void ChoosePairs(const std::vector<rdma::Route>& routes, const wire::OpenResponse& offer);
+  Status TryShm();
+  void OnShmAnswer(const CallFrame& reply);
+  void ShmFailed(std::string_view why);
+  void TryRdma();
+  void ChoosePairs(const std::vector<rdma::Route>& routes);
   void TryNextPair();
   void Offer(Result<EndpointPtr> endpoint);
   void OnServerEndpoint(const CallFrame& reply);
-  void Probe(Result<EndpointPtr> endpoint, const wire::RdmaEndpoint& peer);
-  void DropPair();
+  void OnConnected(Result<EndpointPtr> endpoint, const wire::RdmaEndpoint& peer);
+  void Probe();
+  void DropAttempt();
   void PairFailed(const Status& why);
-  void SettleForTcp(std::string_view why_not_rdma, bool server_waits);
+  void SettleForTcp(std::string_view why_not_rdma);
   void Finish(Result<Link> outcome);
 
   void OnTcpFrame(const Frame& frame) override;
   void OnTcpFailed(const Status& why) override { AddressFailed(why); }
-  void OnRdmaFrame(const Frame& frame) override;
-  void OnRdmaFailed(const Status& why) override { PairFailed(why); }
+  void OnTrialFrame(const Frame& frame) override;
+  void OnTrialFailed(const Status& why) override {
+    trying_shm() ? ShmFailed(why.message()) : PairFailed(why);
+  }
   void OnTimer() override;
 
   const HostPort server_;
@@ -68,6 +79,9 @@ class Dialer final : public Handshake, private FdWatcher {
   std::string address_errors_;
   TimePoint started_;
   uint64_t call_id_ = 0;
+  std::unique_ptr<wire::OpenResponse> offer_;
+  shm::Segment offered_rings_;
+  UniqueFd shm_socket_;
 
   std::vector<Pair> pairs_;
   size_t next_pair_ = 0;

@@ -2,6 +2,7 @@
 
 #include <gdrpc/butil/error.h>
 #include <gdrpc/proto/link.pb.h>
+#include <gdrpc/rdma/endpoint.h>
 #include <gdrpc/rdma/nic.h>
 #include <gdrpc/rpc/link/greeter.h>
 #include <gdrpc/rpc/link/socket.h>
@@ -17,6 +18,7 @@ bool IsLinkCall(const CallFrame& call, std::string_view method) {
 
 void Greeter::Finish(Result<Link> link, const Frame* first) {
   Cancel();
+  shm_listener_.Close();
   done_(std::move(link), first);
 }
 
@@ -31,6 +33,8 @@ void Greeter::OnTcpFrame(const Frame& frame) {
     Finish(TakeTcpLink());
   } else if (step_ == Step::kChoosing && is_call && IsLinkCall(call, kTryRdmaMethod)) {
     TryRdma(call);
+  } else if (step_ == Step::kChoosing && is_call && IsLinkCall(call, kTryShmMethod)) {
+    Reply(call.meta.correlation_id, TryShm(call), nullptr);
   } else {
     Finish(Status(Code::kBadRequest, "the client sent a frame out of turn in the handshake"));
   }
@@ -48,11 +52,12 @@ bool Greeter::Open(const CallFrame& call) {
     return false;
   }
   step_ = Step::kWorking;
-  if (!offers_rdma_ || !request.wants_rdma()) {
-    Offer(id, Status(Code::kPathUnavailable, "the transport is set to TCP"));
+  same_machine_ = request.has_shm_machine() && request.shm_machine() == shm::MachineId();
+  StartTimer(options().connect_timeout);
+  if (!Offers(TransportKind::kRdma) || !request.wants_rdma()) {
+    Offer(id, Withheld());
     return true;
   }
-  StartTimer(options().connect_timeout);
   lifeline_.RunChore(
       context_.environment,
       [rdma = context_.rdma, local = LocalAddress(tcp_->socket())] {
@@ -60,6 +65,10 @@ bool Greeter::Open(const CallFrame& call) {
       },
       [this, id](Result<std::vector<rdma::Route>> routes) { Offer(id, std::move(routes)); });
   return true;
+}
+
+Status Greeter::Withheld() const {
+  return Error(Code::kPathUnavailable, "the transport is set to {}", TransportName(transport_));
 }
 
 void Greeter::Offer(uint64_t id, Result<std::vector<rdma::Route>> routes) {
@@ -76,9 +85,46 @@ void Greeter::Offer(uint64_t id, Result<std::vector<rdma::Route>> routes) {
     nic.set_gid(route.gid.data(), route.gid.size());
     nic.set_infiniband(route.infiniband);
   }
-  SendCall({.correlation_id = id}, &response);
+  response.set_same_machine(same_machine_);
+  if (same_machine_) {
+    const uint64_t number = RandomId();
+    const Status listening = Offers(TransportKind::kShm)
+                                 ? shm_listener_.Open(number, options().shm_socket_folder)
+                                 : Withheld();
+    if (listening.ok()) response.set_shm_listener(number);
+    response.set_why_no_shm(std::string(listening.message()));
+  }
+  Reply(id, {}, &response);
   step_ = Step::kChoosing;
-  if (routes_.empty()) Finish(TakeTcpLink());
+  if (routes_.empty() && response.shm_listener() == 0) Finish(TakeTcpLink());
+}
+
+void Greeter::Reply(uint64_t id, const Status& status,
+                    const google::protobuf::MessageLite* message) {
+  SendCall({.error_code = static_cast<int32_t>(status.code()),
+            .error_text = status.message(),
+            .correlation_id = id},
+           status.ok() ? message : nullptr);
+}
+
+// The client connected before it called, so its packet is waiting. The secret ties that socket to
+// this one.
+Status Greeter::TryShm(const CallFrame& call) {
+  DropTrial();
+  probed_ = false;
+  std::vector<UniqueFd> sockets = shm_listener_.AcceptAll();
+  shm_listener_.Close();
+  wire::TryShmRequest request;
+  if (!ParseFrameMessage(call, request) || request.secret().empty()) sockets.clear();
+  for (UniqueFd& socket : sockets) {
+    const Result<shm::Packet> packet = shm::ReceivePacket(socket.get());
+    if (!packet.ok() || packet->bytes != request.secret()) continue;
+    if (packet->lost_fd) return {Code::kSystemError, "too many files are open; raise ulimit -n"};
+    GDRPC_ASSIGN_OR_RETURN(shm::Segment segment, shm::MapSegment(packet->fd.get()));
+    return StartShm(/*is_server=*/true, std::move(segment), std::move(socket));
+  }
+  return {Code::kPathUnavailable,
+          "the client's connection to the Unix socket could not be accepted as one of this user"};
 }
 
 void Greeter::TryRdma(const CallFrame& call) {
@@ -86,7 +132,7 @@ void Greeter::TryRdma(const CallFrame& call) {
   if (!ParseFrameMessage(call, request) || request.server_nic() >= routes_.size()) {
     return Finish(Status(Code::kBadRequest, "the client asked for a NIC that was not offered"));
   }
-  DropRdma();
+  DropTrial();
   probed_ = false;
   step_ = Step::kWorking;
   using Outcome = Result<std::unique_ptr<rdma::Endpoint>>;
@@ -109,24 +155,27 @@ void Greeter::Answer(uint64_t id, Result<std::unique_ptr<rdma::Endpoint>> endpoi
   wire::RdmaEndpoint description;
   if (endpoint.ok()) Describe(**endpoint, description);
   const Status status = endpoint.ok() ? StartRdma(*std::move(endpoint), peer) : endpoint.status();
-  SendCall({.error_code = static_cast<int32_t>(status.code()),
-            .error_text = status.message(),
-            .correlation_id = id},
-           status.ok() ? &description : nullptr);
+  Reply(id, status, &description);
 }
 
-void Greeter::OnRdmaFrame(const Frame& frame) {
+void Greeter::OnTrialFrame(const Frame& frame) {
   if (!probed_ && IsControl(frame, ControlType::kProbe)) {
     probed_ = true;
-    SendControl(*rdma_, ControlType::kProbe, frame.body);
+    SendControl(*trial_, ControlType::kProbe, frame.body);
   } else if (probed_ && IsControl(frame, ControlType::kCommit)) {
-    Finish(TakeRdmaLink());
+    Finish(TakeTrialLink());
   } else {
-    DropRdma();
+    OnTrialFailed({Code::kBadRequest, "the client sent a frame out of turn in the handshake"});
   }
 }
 
-// The client finds out by its own means, and tries another pair or leaves.
-void Greeter::OnRdmaFailed(const Status& /*why*/) { DropRdma(); }
+// The client finds out by its own means, and tries another path or leaves.
+void Greeter::OnTrialFailed(const Status& why) { tcp_closed_ ? Finish(why) : DropTrial(); }
+
+// A client that has chosen shared memory closes the socket, which may show before its commit.
+void Greeter::OnTcpFailed(const Status& why) {
+  tcp_closed_ = true;
+  if (!probed_ || !trying_shm()) Finish(why);
+}
 
 }  // namespace gdrpc

@@ -6,6 +6,7 @@
 
 #include <gdrpc/rdma/route.h>
 #include <gdrpc/rpc/link/handshake.h>
+#include <gdrpc/rpc/transport/shm/local_socket.h>
 
 namespace gdrpc {
 
@@ -18,8 +19,8 @@ class Greeter final : public Handshake {
 
   // After Start succeeds, `done` runs once unless the greeter is cancelled. It must use
   // DestroyLater.
-  Greeter(const LinkContext& context, std::string peer, bool offers_rdma, Done done)
-      : Handshake(context, std::move(peer)), offers_rdma_(offers_rdma), done_(std::move(done)) {}
+  Greeter(const LinkContext& context, std::string peer, TransportKind transport, Done done)
+      : Handshake(context, std::move(peer)), transport_(transport), done_(std::move(done)) {}
 
   Status Start(UniqueFd socket) { return StartTcp(std::move(socket)); }
 
@@ -28,22 +29,31 @@ class Greeter final : public Handshake {
 
   bool Open(const CallFrame& call);
   void Offer(uint64_t id, Result<std::vector<rdma::Route>> routes);
+  bool Offers(TransportKind kind) const {
+    return transport_ == TransportKind::kAuto || transport_ == kind;
+  }
+  Status Withheld() const;
+  Status TryShm(const CallFrame& call);
   void TryRdma(const CallFrame& call);
   void Answer(uint64_t id, Result<std::unique_ptr<rdma::Endpoint>> endpoint,
               const wire::RdmaEndpoint& peer);
+  void Reply(uint64_t id, const Status& status, const google::protobuf::MessageLite* message);
   void Finish(Result<Link> link, const Frame* first = nullptr);
 
   void OnTcpFrame(const Frame& frame) override;
-  void OnTcpFailed(const Status& why) override { Finish(why); }
-  void OnRdmaFrame(const Frame& frame) override;
-  void OnRdmaFailed(const Status& why) override;
+  void OnTcpFailed(const Status& why) override;
+  void OnTrialFrame(const Frame& frame) override;
+  void OnTrialFailed(const Status& why) override;
   void OnTimer() override;
 
-  const bool offers_rdma_;
+  const TransportKind transport_;
   const Done done_;
   Step step_ = Step::kNew;
   std::vector<rdma::Route> routes_;
+  bool same_machine_ = false;
+  shm::LocalListener shm_listener_;
   bool probed_ = false;
+  bool tcp_closed_ = false;
 };
 
 }  // namespace gdrpc

@@ -4,6 +4,8 @@
 #include <gdrpc/butil/error.h>
 #include <gdrpc/proto/link.pb.h>
 #include <gdrpc/rpc/link/handshake.h>
+#include <gdrpc/rpc/transport/rdma/rdma_transport.h>
+#include <gdrpc/rpc/transport/shm/shm_transport.h>
 
 namespace gdrpc {
 
@@ -18,7 +20,7 @@ bool ParseFrameMessage(const CallFrame& frame, google::protobuf::MessageLite& me
 }
 
 Handshake::Handshake(const LinkContext& context, std::string peer)
-    : context_(context), timer_([this] { OnTimer(); }), terms_{std::move(peer)} {}
+    : context_(context), terms_{std::move(peer)}, timer_([this] { OnTimer(); }) {}
 
 void Handshake::StartTimer(Duration delay) {
   timer_.Start(*context_.loop, After(context_.loop->now(), delay));
@@ -31,12 +33,12 @@ void Handshake::Discard(std::unique_ptr<Transport> transport) {
   DestroyLater(*context_.loop, std::move(transport));
 }
 
-void Handshake::DropRdma() { Discard(std::move(rdma_)); }
+void Handshake::DropTrial() { Discard(std::move(trial_)); }
 
 void Handshake::Cancel() {
   lifeline_.Cut();
   timer_.Stop();
-  DropRdma();
+  DropTrial();
   Discard(std::move(tcp_));
 }
 
@@ -114,11 +116,21 @@ Status Handshake::StartRdma(std::unique_ptr<rdma::Endpoint> endpoint,
                             const wire::RdmaEndpoint& peer) {
   std::shared_ptr<Registrar> registrar = context_.rdma->RegistrarOf(endpoint->route());
   GDRPC_ASSIGN_OR_RETURN(
-      rdma_, RdmaTransport::Start(*context_.loop, context_.environment.services->chores(),
-                                  std::move(endpoint), std::move(registrar)));
-  rdma_->set_listener(&rdma_ear_);
+      trial_, RdmaTransport::Start(*context_.loop, context_.environment.services->chores(),
+                                   std::move(endpoint), std::move(registrar)));
+  trial_->set_listener(&trial_ear_);
   peer_bulk_depth_ = peer.bulk_depth();
   peer_max_chunk_size_ = peer.max_chunk_size();
+  return {};
+}
+
+Status Handshake::StartShm(bool is_server, shm::Segment segment, UniqueFd socket) {
+  GDRPC_ASSIGN_OR_RETURN(
+      trial_, ShmTransport::Start(
+                  {context_.environment, context_.gpus, context_.mapped_bytes}, *context_.loop,
+                  is_server ? ShmTransport::Side::kServer : ShmTransport::Side::kClient,
+                  std::move(segment), std::move(socket)));
+  trial_->set_listener(&trial_ear_);
   return {};
 }
 
@@ -141,12 +153,15 @@ Link Handshake::TakeTcpLink() {
   return TakeLink(std::move(tcp_));
 }
 
-Result<Link> Handshake::TakeRdmaLink() {
-  const Transport::Traits& traits = rdma_->traits();
-  terms_.depth = std::min(traits.depth, peer_bulk_depth_);
-  terms_.chunk_size = std::min({terms_.chunk_size, traits.max_chunk_size, peer_max_chunk_size_});
-  GDRPC_RETURN_IF_ERROR(rdma_->Tie(tcp_->ReleaseSocket()));
-  return TakeLink(std::move(rdma_));
+Result<Link> Handshake::TakeTrialLink() {
+  const Transport::Traits& traits = trial_->traits();
+  terms_.depth = traits.depth;
+  if (traits.kind == TransportKind::kRdma) {
+    terms_.depth = std::min(traits.depth, peer_bulk_depth_);
+    terms_.chunk_size = std::min({terms_.chunk_size, traits.max_chunk_size, peer_max_chunk_size_});
+    GDRPC_RETURN_IF_ERROR(static_cast<RdmaTransport&>(*trial_).Tie(tcp_->ReleaseSocket()));
+  }
+  return TakeLink(std::move(trial_));
 }
 
 }  // namespace gdrpc

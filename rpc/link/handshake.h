@@ -2,6 +2,7 @@
 
 // What the client's and the server's halves of the link handshake share.
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -11,7 +12,7 @@
 #include <gdrpc/rpc/bulk/environment.h>
 #include <gdrpc/rpc/connection/connection.h>
 #include <gdrpc/rpc/transport/rdma/rdma_context.h>
-#include <gdrpc/rpc/transport/rdma/rdma_transport.h>
+#include <gdrpc/rpc/transport/shm/segment.h>
 #include <gdrpc/rpc/transport/tcp/tcp_transport.h>
 
 namespace google::protobuf {
@@ -19,6 +20,12 @@ class MessageLite;
 }
 
 namespace gdrpc {
+
+class GpuSet;
+
+namespace rdma {
+class Endpoint;
+}
 
 namespace wire {
 class Party;
@@ -29,11 +36,14 @@ inline constexpr uint32_t kLinkVersion = 1;
 inline constexpr std::string_view kLinkService = "gdrpc.Link";
 inline constexpr std::string_view kOpenMethod = "Open";
 inline constexpr std::string_view kTryRdmaMethod = "TryRdma";
+inline constexpr std::string_view kTryShmMethod = "TryShm";
 
 struct LinkContext {
   Environment environment;
   EventLoop* loop;  // The environment's.
   RdmaContext* rdma;
+  GpuSet* gpus;
+  std::atomic<uint64_t>* mapped_bytes;
   uint64_t instance_id;
 };
 
@@ -46,7 +56,7 @@ void DestroyLater(Scheduler& loop, std::unique_ptr<T> object) {
   if (object != nullptr) loop.Post([object = std::move(object)] {});
 }
 
-// The base of Dialer and Greeter: a socket, the RDMA path being tried, and the terms so far.
+// The base of Dialer and Greeter: a socket, the faster path on trial, and the terms so far.
 class Handshake {
  public:
   // Closes everything, and reports nothing more.
@@ -58,8 +68,8 @@ class Handshake {
 
   virtual void OnTcpFrame(const Frame& frame) = 0;
   virtual void OnTcpFailed(const Status& why) = 0;
-  virtual void OnRdmaFrame(const Frame& frame) = 0;
-  virtual void OnRdmaFailed(const Status& why) = 0;
+  virtual void OnTrialFrame(const Frame& frame) = 0;
+  virtual void OnTrialFailed(const Status& why) = 0;
   virtual void OnTimer() = 0;
 
   const RuntimeOptions& options() const { return context_.environment.options(); }
@@ -77,41 +87,43 @@ class Handshake {
   // Blocks.
   static Status Connect(rdma::Endpoint& endpoint, const wire::RdmaEndpoint& peer);
   Status StartRdma(std::unique_ptr<rdma::Endpoint> endpoint, const wire::RdmaEndpoint& peer);
-  void DropRdma();
+  Status StartShm(bool is_server, shm::Segment segment, UniqueFd socket);
+  bool trying_shm() const { return trial_ && trial_->traits().kind == TransportKind::kShm; }
+  void DropTrial();
 
   // Each ends the handshake.
   Link TakeStockLink();
   Link TakeTcpLink();
-  Result<Link> TakeRdmaLink();
+  Result<Link> TakeTrialLink();
 
   const LinkContext context_;
   std::unique_ptr<TcpTransport> tcp_;
-  std::unique_ptr<RdmaTransport> rdma_;
+  std::unique_ptr<Transport> trial_;
+  LinkTerms terms_;
   Lifeline lifeline_;
   Timer timer_;
 
  private:
   class Ear final : public Transport::Listener {
    public:
-    Ear(Handshake& owner, bool rdma) : owner_(owner), rdma_(rdma) {}
+    Ear(Handshake& owner, bool trial) : owner_(owner), trial_(trial) {}
     void OnFrame(const Frame& frame) override {
-      rdma_ ? owner_.OnRdmaFrame(frame) : owner_.OnTcpFrame(frame);
+      trial_ ? owner_.OnTrialFrame(frame) : owner_.OnTcpFrame(frame);
     }
     void OnFailed(const Status& why) override {
-      rdma_ ? owner_.OnRdmaFailed(why) : owner_.OnTcpFailed(why);
+      trial_ ? owner_.OnTrialFailed(why) : owner_.OnTcpFailed(why);
     }
 
    private:
     Handshake& owner_;
-    const bool rdma_;
+    const bool trial_;
   };
 
   void Discard(std::unique_ptr<Transport> transport);
   Link TakeLink(std::unique_ptr<Transport> transport);
 
   Ear tcp_ear_{*this, false};
-  Ear rdma_ear_{*this, true};
-  LinkTerms terms_;
+  Ear trial_ear_{*this, true};
   size_t peer_bulk_depth_ = 0;
   size_t peer_max_chunk_size_ = 0;
 };

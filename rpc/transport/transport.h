@@ -138,9 +138,13 @@ class Transport {
   }
 
   // Reports the frames at the front of `input`. Stops after a chunk's header, and returns true with
-  // it in `frame`.
+  // it in `frame`. It also stops once it has counted `budget` down to 0.
   bool DeliverFrames(Bytes& input, Frame& frame) {
-    while (!closed_) {
+    size_t budget = SIZE_MAX;
+    return DeliverFrames(input, frame, budget);
+  }
+  bool DeliverFrames(Bytes& input, Frame& frame, size_t& budget) {
+    for (; !closed_ && budget != 0 && !input.empty(); --budget) {
       const FrameReader::Outcome outcome = reader_.Next(input, frame);
       if (outcome == FrameReader::Outcome::kNeedMore) break;
       if (outcome == FrameReader::Outcome::kBroken) {

@@ -92,7 +92,8 @@ TEST_P(TransportTest, DevicePartsLandWhereTheReceiverSays) {
   ServerCall held = calls.Take();
   EXPECT_EQ(held.request_attachment().part(0).location, kHost);
   EXPECT_TRUE(Holds(held.request_attachment(), 8, 100));
-  EXPECT_TRUE(IsBestPath(held.request_path(), kDevice));
+  // A NIC writes to any registered memory, but a GPU only to pinned.
+  EXPECT_EQ(held.request_path().route, rdma() ? Path::Route::kGpuDirect : Path::Route::kStaged);
   held.Reply();
   EXPECT_OK(call.Wait());
 }
@@ -159,8 +160,7 @@ TEST_P(TransportTest, M2_SendersWaitForAPoolThatDrains) {
 }
 
 TEST_P(TransportTest, SmallCallsPassALargeTransfer) {
-  client_options.window = server_options.window = 64 * kKiB;
-  client_options.chunk_size = 16 * kKiB;
+  SetDeviceChunks(16 * kKiB, 4);
   Start();
   ASSERT_TRUE(Echoes(1000, kDevice));
   const size_t size = slow() ? 8 * kMiB : 64 * kMiB;

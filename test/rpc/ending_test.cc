@@ -49,20 +49,19 @@ TEST_P(TransportTest, C1_NoHandlerSeesBytesWrittenAfterTheCall) {
 
 // Each round cancels at the next grant or chunk, until a call gets through whole.
 TEST_P(TransportTest, C2_CancellingAtEveryStepOfAReceiveLeavesItsPagesAlone) {
-  constexpr size_t kSize = 256 * kKiB;
-  client_options.chunk_size = 32 * kKiB;
-  client_options.window = 96 * kKiB;
+  const size_t size = shm() ? 4 * kMiB : 256 * kKiB;
+  SetDeviceChunks(32 * kKiB, 3);
   Start();
   if (simulated()) fabric().DelayRandomly();
-  const IOBuf source = Fill(Must(server_runtime().Allocate(kSize, kDevice)), 3);
+  const IOBuf source = Fill(Must(server_runtime().Allocate(size, kDevice)), 3);
   std::vector<IOBuf> reused;
   std::vector<OwnMemory> owned;
   for (const int kind : {0, 1, 2}) {
     for (int step = 1; step <= 16; ++step) {
       // Registered device memory, host memory, and device memory that is staged.
       const IOBuf destination =
-          kind == 2 ? View(client(), owned.emplace_back(Own(client(), kSize, kDevice)))
-                    : Must(client().Allocate(kSize, kind == 0 ? kDevice : kHost));
+          kind == 2 ? View(client(), owned.emplace_back(Own(client(), size, kDevice)))
+                    : Must(client().Allocate(size, kind == 0 ? kDevice : kHost));
       AsyncCall call;
       AsyncCall bystander;
       call.receive_into(destination);
@@ -71,24 +70,24 @@ TEST_P(TransportTest, C2_CancellingAtEveryStepOfAReceiveLeavesItsPagesAlone) {
       });
       call.Start(channel(), kHold);
       ServerCall held = calls.Take();
-      bystander.request_attachment() = Fill(Must(client().Allocate(kSize, kDevice)), step);
+      bystander.request_attachment() = Fill(Must(client().Allocate(size, kDevice)), step);
       bystander.Start(channel(), kEcho);
       held.response_attachment() = source;
       held.Reply();
 
       if (const Status status = call.Wait(); status.ok()) {
         EXPECT_GT(step, 3);
-        EXPECT_TRUE(Holds(destination, 3, kSize));
+        EXPECT_TRUE(Holds(destination, 3, size));
       } else {
         EXPECT_FAILS(status, Code::kCancelled);
       }
       reused.push_back(Fill(destination, kCanary));
       ASSERT_OK(bystander.Wait());
-      EXPECT_TRUE(Holds(bystander.response_attachment(), step, kSize));
+      EXPECT_TRUE(Holds(bystander.response_attachment(), step, size));
     }
   }
-  ASSERT_TRUE(Echoes(kSize, kDevice));
-  for (const IOBuf& pages : reused) EXPECT_TRUE(Holds(pages, kCanary, kSize));
+  ASSERT_TRUE(Echoes(size, kDevice));
+  for (const IOBuf& pages : reused) EXPECT_TRUE(Holds(pages, kCanary, size));
 }
 
 TEST_P(TransportTest, C2_APlaceHookGetsItsMemoryBackWhenTheCallerLeaves) {
@@ -137,8 +136,8 @@ TEST_P(TransportTest, CancellingWhileAStreamIsBusyNeedNotWaitForIt) {
   EXPECT_FALSE(emulated() && call.handler_may_have_run());
 }
 
-// A socket lets go of a buffer at once. A NIC holds it until the peer fills its grants, so a peer
-// that stays frozen costs the connection.
+// A socket or a ring lets go of a buffer at once. A NIC holds it until the peer fills its grants,
+// so a peer that stays frozen costs the connection.
 TEST_P(TransportTest, AFrozenSenderCannotKeepADestination) {
   client_options.grace = slow() ? 3s : 200ms;
   Start();
@@ -167,7 +166,7 @@ TEST_P(TransportTest, AFrozenSenderCannotKeepADestination) {
   Fill(destination, kCanary);
   frozen.Open();
   waiting.Reply();
-  if (tcp()) {
+  if (!rdma()) {
     EXPECT_OK(bystander.Wait());
   } else {
     EXPECT_FAILS(bystander.Wait(), Code::kPeerSilent, "grace");

@@ -56,7 +56,7 @@ std::optional<int> RunAsPeer(const std::vector<std::string>& arguments) {
   if (arguments.size() != 6 || arguments[1] != kPeerFlag) return std::nullopt;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const auto role = static_cast<Role>(std::stoi(arguments[2]));
-  const bool tcp = static_cast<Network>(std::stoi(arguments[3])) == Network::kTcp;
+  const auto network = static_cast<Network>(std::stoi(arguments[3]));
   RuntimeOptions options;
   SelectGpu(static_cast<Backend>(std::stoi(arguments[4])), options);
   options.timeout = kNoTimeout;
@@ -64,8 +64,7 @@ std::optional<int> RunAsPeer(const std::vector<std::string>& arguments) {
   static Runtime runtime(options);
   Must(runtime.OpenDevice());
   if (role == Role::kServer) return Serve(runtime);
-  const Channel channel = runtime.Connect(
-      arguments[5], {.transport = tcp ? TransportKind::kTcp : TransportKind::kRdma});
+  const Channel channel = runtime.Connect(arguments[5], {.transport = TransportOf(network)});
   return role == Role::kClient ? Call(runtime, channel) : Quit(runtime, channel);
 }
 

@@ -12,6 +12,7 @@ namespace {
 
 TEST_P(RealNetworkTest, C3_AServerStopsOrDiesInMidTransfer) {
   client_options.grace = slow() ? 3s : 200ms;
+  SetDeviceChunks(kMiB, 8);
   Start();
   const OwnMemory memory = Own(client(), kPeerTransferSize, kDevice);
   const Registration registration = Must(client().Register(memory.data, memory.size));

@@ -53,7 +53,9 @@ void SelectGpu(Backend gpu, RuntimeOptions& options) {
 
 void Rig::SetUp() {
   nics = {{.name = "client_nic"}, {.name = "server_nic"}};
-  channel_options.transport = tcp() ? TransportKind::kTcp : TransportKind::kRdma;
+  channel_options.transport = TransportOf(GetParam().network);
+  // Otherwise a client that demands nothing would get shared memory.
+  if (simulated()) serving_options.transport = TransportKind::kRdma;
   for (RuntimeOptions* options : {&client_options, &server_options}) {
     SelectGpu(GetParam().gpu, *options);
     // A busy machine must not trip these. Tests of the limits set their own.
@@ -76,6 +78,13 @@ void Rig::SetUp() {
       !nic.ok()) {
     ASSERT_FALSE(Required("GDRPC_TEST_REQUIRE_VERBS")) << nic;
     GTEST_SKIP() << nic;
+  }
+}
+
+void Rig::SetDeviceChunks(size_t size, size_t in_window) {
+  for (RuntimeOptions* options : {&client_options, &server_options}) {
+    options->chunk_size = shm() ? std::max(size / 256, 4 * kKiB) : size;
+    options->window = in_window * options->chunk_size;
   }
 }
 
@@ -128,7 +137,8 @@ void Rig::TearDown() {
   for (const Runtime* runtime : {client_.get(), server_runtime_.get()}) {
     if (runtime == nullptr || HasFailure()) continue;
     EXPECT_TRUE(Eventually([&] {
-      return BytesInUse(*runtime) == 0 && runtime->stats().connections == 0;
+      return BytesInUse(*runtime) == 0 && runtime->stats().connections == 0 &&
+             runtime->stats().mapped_bytes == 0;
     })) << BytesInUse(*runtime)
         << " bytes and " << runtime->stats().connections << " connections";
   }
@@ -221,7 +231,16 @@ testing::AssertionResult Rig::IsBestPath(const Path& path, Location location) co
                             : tcp()               ? Path::Route::kStaged
                                                   : Path::Route::kGpuDirect;
   if (path.transport == channel_options.transport && path.route == route &&
-      (path.staged_bytes != 0) == (route == Path::Route::kStaged) && path.nic.empty() == tcp()) {
+      (path.staged_bytes != 0) == (route == Path::Route::kStaged) && path.nic.empty() != rdma()) {
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << path << ", with " << path.staged_bytes << " bytes staged";
+}
+
+testing::AssertionResult Rig::IsBestPathForOwn(const Path& path, Location location,
+                                               size_t size) const {
+  if (!shm() || location.on_device() || size < 64 * kKiB) return IsBestPath(path, location);
+  if (path.staged_bytes == size && path.reason.find("from a pool") != std::string::npos) {
     return testing::AssertionSuccess();
   }
   return testing::AssertionFailure() << path << ", with " << path.staged_bytes << " bytes staged";

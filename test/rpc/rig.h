@@ -116,7 +116,13 @@ struct OwnMemory {
   MemoryRange range() const { return {data, size}; }
 };
 
-enum class Network { kTcp, kSimulatedNic, kVerbs };
+enum class Network { kTcp, kShm, kSimulatedNic, kVerbs };
+
+constexpr TransportKind TransportOf(Network network) {
+  return network == Network::kTcp   ? TransportKind::kTcp
+         : network == Network::kShm ? TransportKind::kShm
+                                    : TransportKind::kRdma;
+}
 
 struct Testbed {
   Network network;
@@ -137,12 +143,18 @@ class Rig : public testing::TestWithParam<Testbed> {
   std::vector<sim::Nic> nics;  // The client's, then the server's.
   std::function<void(Server&)> add_methods;
 
+  // Sets the size of a chunk between two GPUs, which on shm is at least 1 MiB, and how many fit
+  // the window.
+  void SetDeviceChunks(size_t size, size_t in_window);
+
   void Start();
   // Replaces the server, but not its runtime, on the same address.
   void RestartServer();
   void DestroyClientRuntime();
 
   bool tcp() const { return GetParam().network == Network::kTcp; }
+  bool shm() const { return GetParam().network == Network::kShm; }
+  bool rdma() const { return !tcp() && !shm(); }
   bool simulated() const { return GetParam().network == Network::kSimulatedNic; }
   // Soft-RoCE moves a few MiB a second, so its tests do less.
   bool slow() const { return GetParam().network == Network::kVerbs; }
@@ -180,6 +192,8 @@ class Rig : public testing::TestWithParam<Testbed> {
   testing::AssertionResult Echoes(size_t size, Location location, uint64_t seed = 1);
   // What a path must be for registered memory.
   testing::AssertionResult IsBestPath(const Path& path, Location location) const;
+  // The same for `size` bytes of the test's own, which shm stages if they are on the heap.
+  testing::AssertionResult IsBestPathForOwn(const Path& path, Location location, size_t size) const;
 
  private:
   void StartServer(std::string_view address);
@@ -198,6 +212,9 @@ class Rig : public testing::TestWithParam<Testbed> {
 class TransportTest : public Rig {};
 class SimulatedNicTest : public Rig {};
 class RealNetworkTest : public Rig {};
+// Those that are particular to shared memory, within one process and between two.
+class ShmTest : public Rig {};
+class ShmProcessTest : public Rig {};
 
 void SelectGpu(Backend gpu, RuntimeOptions& options);
 

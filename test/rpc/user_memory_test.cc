@@ -31,9 +31,9 @@ TEST_P(TransportTest, M4_AnySliceOfARegistrationIsSentInPlace) {
     for (const auto& [offset, size] :
          {std::pair(size_t{0}, kSize), {1, kSize - 1}, {kSize - 1, 1}}) {
       ASSERT_TRUE(Echoes(call, Fill(Must(registration.Slice(0, offset, size)), offset), offset));
-      EXPECT_TRUE(IsBestPath(call.request_path(), location));
+      EXPECT_TRUE(IsBestPathForOwn(call.request_path(), location, size));
       ASSERT_TRUE(Echoes(call, Fill(Must(client().Borrow(memory.data + offset, size)), 2), 2));
-      EXPECT_TRUE(IsBestPath(call.request_path(), location));
+      EXPECT_TRUE(IsBestPathForOwn(call.request_path(), location, size));
     }
     EXPECT_FAILS(registration.Slice(0, 1, kSize), Code::kInvalidArgument, "which has 300000 bytes");
     EXPECT_FAILS(registration.Slice(1, 0, 1), Code::kInvalidArgument, "no allocation 1");
@@ -208,7 +208,7 @@ TEST_P(TransportTest, M9_RegistrationsMayOverlapAndGoInAnyOrder) {
          {Must(duplicate.Slice(0, 0, 500'000)), Must(overlapping.Slice(0, 7, 599'000)),
           Must(client().Borrow(memory.data + 13, 450'000))}) {
       ASSERT_TRUE(Echoes(call, Fill(buffer, buffer.size()), buffer.size()));
-      EXPECT_TRUE(IsBestPath(call.request_path(), location));
+      EXPECT_TRUE(IsBestPathForOwn(call.request_path(), location, buffer.size()));
     }
   }
   const OwnMemory managed = Own(Must(AllocateManaged(GpuOf(client()), kMiB)));
@@ -231,7 +231,7 @@ TEST_P(TransportTest, ReadOnlyMemoryIsASourceOnly) {
     const Registration registration = Must(client().Register({&range, 1}));
     Controller call;
     ASSERT_TRUE(Echoes(call, Must(registration.Slice(0, 0, kMiB)), 13));
-    EXPECT_TRUE(IsBestPath(call.request_path(), kHost));
+    EXPECT_TRUE(IsBestPathForOwn(call.request_path(), kHost, kMiB));
     call.receive_into(Must(registration.Slice(0, 0, kMiB)));
     EXPECT_FAILS(channel().Call(kEcho, call, "", nullptr), Code::kInvalidArgument, "read-only");
   }
@@ -306,7 +306,7 @@ TEST_P(TransportTest, StridedPiecesLandInTheirPlacesAndNowhereElse) {
       ASSERT_TRUE(Echoes(call, Fill(Must(client().Allocate(payload.size(), location)), 16), 16));
       EXPECT_TRUE(Must(View(client(), memory).to_string()) == expected);
       ASSERT_TRUE(Echoes(call, Must(registration.Pages(shape, ids)), 16));
-      if (tcp()) continue;
+      if (!rdma()) continue;
       EXPECT_EQ(call.request_path().reason,
                 shape.piece_size < 1024 ? "the pieces are too small for the NIC" : "");
     }

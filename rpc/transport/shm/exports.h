@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <future>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include <gdrpc/butil/region.h>
+#include <gdrpc/gpu/shared_memory.h>
+#include <gdrpc/rpc/transport/shm/line.h>
+#include <gdrpc/rpc/transport/transport.h>
+
+namespace gdrpc {
+class Gpu;
+}
+
+namespace gdrpc::shm {
+
+// The regions of this process that one peer has been asked to map. It offers one piece at a time,
+// so that few descriptors are ever open, and has the peer unmap a region when that ends.
+class Exports {
+ public:
+  explicit Exports(Line& line);
+  ~Exports() { Close(); }
+
+  // Offers the region unless that has been done, and returns whether the peer has answered.
+  bool Offer(Region& region);
+  void WakeOnAnswer(const std::shared_ptr<Deferred>& wake);
+
+  // Whether the peer can read it. A host region counts before it is offered. It may be null.
+  Reach Classify(const Region* region, Location location) const;
+  // The peer's name for it, or 0 if the peer has not mapped it.
+  uint64_t IdOf(const Region& region) const;
+
+  // A failure ends the connection.
+  Status OnAnswer(Bytes reason);
+  void OnForgotten(uint64_t id) { leaving_.erase(id); }
+  void OnReconsider();
+
+  void Close();
+
+ private:
+  class Tag;
+  struct Address;
+  // A region's end waits until every copy of this is gone.
+  using Hold = std::shared_ptr<std::promise<void>>;
+
+  struct Entry {
+    enum class State { kOffered, kMapped, kRefused, kCannotExport };
+    State state = State::kOffered;
+    bool counted = true;
+    std::string_view refusal;
+  };
+  struct Job {
+    uint64_t id;
+    std::span<std::byte> range;
+    Location location;
+    FileRange file;
+    std::shared_ptr<Gpu> gpu;
+    size_t offset = 0;                 // Of the piece that is being offered.
+    std::optional<SharedPiece> piece;  // Once exported.
+    bool sent = false;
+    Hold hold;  // Set if the region has ended meanwhile.
+  };
+
+  const Entry* Find(const Region& region) const;
+  void StartPiece();
+  void OnExported(Result<SharedPiece> piece);
+  void Send();
+  void EndJob(Entry::State state, const std::string& refusal = {});
+  void Forget(uint64_t id, Hold hold);
+
+  Line& line_;
+  const std::shared_ptr<Address> address_;
+  std::unordered_map<uint64_t, Entry> entries_;
+  std::deque<Job> jobs_;  // The first is under way.
+  std::unordered_map<uint64_t, Hold> leaving_;
+  std::set<std::string> refusals_;
+  std::vector<std::weak_ptr<Deferred>> waiting_;
+  Timer resend_;
+  Lifeline lifeline_;
+};
+
+}  // namespace gdrpc::shm

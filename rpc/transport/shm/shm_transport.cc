@@ -1,0 +1,317 @@
+#include <sys/epoll.h>
+
+#include <algorithm>
+
+#include <gdrpc/butil/units.h>
+#include <gdrpc/gpu/gpu.h>
+#include <gdrpc/rpc/transport/shm/shm_transport.h>
+
+namespace gdrpc {
+namespace {
+
+using shm::Breach;
+using shm::Notice;
+
+// After this many frames the loop gets to send their answers, so that the peer can work on those
+// while this end goes on. Without it, many calls in flight make the two ends take turns.
+constexpr size_t kFramesPerPoll = 16;
+constexpr size_t kBytesPerPoll = 64 * kKiB;
+// Waking takes about as long as a chunk, so the loop spins this many times as long for one.
+constexpr int kSpinsForChunks = 10;
+// A sound peer cannot make so many notices wait: each is for a chunk or a region.
+constexpr size_t kMaxUnreadNotices = 256 * kMiB;
+
+// Calls `visit` with each of the block's regions, which may be null.
+template <typename Visit>
+void ForEachRegion(const Block& block, Visit visit) {
+  if (block.pages == nullptr) return visit(block.region);
+  for (const PageLayout::Allocation& allocation : block.pages->allocations)
+    visit(allocation.region);
+}
+
+}  // namespace
+
+Result<std::unique_ptr<ShmTransport>> ShmTransport::Start(const shm::Context& context,
+                                                          EventLoop& loop, Side side,
+                                                          shm::Segment segment, UniqueFd socket) {
+  std::unique_ptr<ShmTransport> transport(
+      new ShmTransport(context, loop, side, std::move(segment), std::move(socket)));
+  GDRPC_RETURN_IF_ERROR(loop.Watch(transport->socket_.get(), EPOLLIN, transport.get()));
+  loop.StartPolling(transport.get());
+  return transport;
+}
+
+ShmTransport::ShmTransport(const shm::Context& context, EventLoop& loop, Side side,
+                           shm::Segment segment, UniqueFd socket)
+    : Transport({.kind = TransportKind::kShm,
+                 .max_attachment_in_frame = 16 * kKiB,
+                 .max_chunk_size = kGiB,
+                 .depth = shm::kDepth,
+                 .device_speedup = 256},
+                kMaxLinkedFrameBody),
+      loop_(loop),
+      segment_(std::move(segment)),
+      in_(side == Side::kServer ? segment_->to_server : segment_->to_client),
+      out_(side == Side::kServer ? segment_->to_client : segment_->to_server),
+      reader_(in_),
+      writer_(out_),
+      socket_(std::move(socket)),
+      line_{context, socket_.get(), Deferred([this] { Flush(); }),
+            [this](const Status& why) { Fail(why); }},
+      exports_(line_),
+      imports_(line_),
+      copier_(line_.context.environment, in_, [this] { OnGpuDone(); }),
+      report_drained_([this] {
+        if (listener_ != nullptr) listener_->OnDrained();
+      }) {}
+
+void ShmTransport::Detach() {
+  loop_.StopPolling(this);
+  if (socket_.valid()) loop_.Unwatch(socket_.get(), this);
+  socket_.reset();
+}
+
+void ShmTransport::Close() {
+  if (std::exchange(closed_, true)) return;
+  for (size_t i = 0; i < sends_.size(); ++i) (void)WithdrawSend(i, 0);
+  Detach();
+  outbox_ = {};
+  line_.notices.clear();
+  exports_.Close();
+  copier_.Close();
+  imports_.Close();
+  if (!copier_.gpu_busy()) report_drained_.Request(loop_);
+}
+
+// The bulk lane.
+
+bool ShmTransport::OfferSource(const IOBuf& source) {
+  bool answered = true;
+  for (const BlockRef& ref : IOBufAccess::Refs(source)) {
+    if (!ref.block->location.on_device()) continue;
+    ForEachRegion(*ref.block, [&](Region* region) {
+      if (region != nullptr) answered &= exports_.Offer(*region);
+    });
+  }
+  return answered;
+}
+
+Reach ShmTransport::Classify(const Block& block, Direction direction) const {
+  Reach reach;
+  if (direction == Direction::kReceive) return reach;
+  ForEachRegion(block, [&](const Region* region) {
+    if (reach.fallback == Fallback::kNone) reach = exports_.Classify(region, block.location);
+  });
+  size_t longest = 0;
+  if (reach.fallback != Fallback::kNone) {
+    longest = line_.context.environment.options().chunk_size;
+  } else if (block.pages != nullptr) {
+    const size_t page_size = block.pages->piece_size * block.pages->pieces_per_page;
+    longest = std::min(page_size, kGiB / shm::kMaxPagesInChunk) * shm::kMaxPagesInChunk;
+  }
+  reach.max_chunk = static_cast<uint32_t>(longest);
+  return reach;
+}
+
+Location ShmTransport::StagingFor(const Block& block) const {
+  const bool pinned = block.location.on_device() && static_cast<Gpu*>(block.space)->shares_pinned();
+  return pinned ? Location::Pinned(block.location.device) : Location::Host();
+}
+
+bool ShmTransport::PostSend(const IOBuf& chunk, uint32_t tag) {
+  for (const BlockRef& ref : IOBufAccess::Refs(chunk)) {
+    if (Classify(*ref.block, Direction::kSend).fallback != Fallback::kNone) return false;
+  }
+  sends_.Push({chunk, tag});
+  return true;
+}
+
+bool ShmTransport::PostReceive(const IOBuf& chunk) {
+  if (chunk.has_device_memory()) imports_.Reconsider();
+  copier_.Post(chunk);
+  return true;
+}
+
+Withdrawal ShmTransport::WithdrawSend(size_t index, uint32_t aborted_tag) {
+  Send& send = sends_[index];
+  if (send.withdrawal != Withdrawal::kHeld) return send.withdrawal;
+  if (index >= named_) send = {{}, aborted_tag};
+  const bool withheld = index >= named_ || shm::Claim(out_, first_send_ + index).Withdraw();
+  return send.withdrawal = withheld ? Withdrawal::kWithheld : Withdrawal::kReleased;
+}
+
+Status ShmTransport::OnCopied(uint64_t count) {
+  const uint64_t more = count - first_send_;
+  if (more > named_) return Breach("the peer has copied chunks that were never sent");
+  for (uint64_t i = 0; i < more; ++i) sends_.Pop();
+  first_send_ += more;
+  named_ -= more;
+  if (listener_ != nullptr) listener_->OnChunksSent(more);
+  return {};
+}
+
+bool ShmTransport::ReportCopies() {
+  const uint64_t before = copier_.finished();
+  while (!closed_) {
+    const std::optional<shm::Copier::Copied> copied = copier_.TakeFinished();
+    if (!copied) break;
+    if (listener_ != nullptr)
+      listener_->OnChunkCopied(copied->tag, copied->length, copied->outcome);
+  }
+  if (copier_.finished() == before) return false;
+  line_.flush.Request(loop_);
+  return true;
+}
+
+void ShmTransport::OnGpuDone() {
+  if (!closed_) {
+    ReportCopies();
+  } else if (!copier_.gpu_busy()) {
+    report_drained_.Request(loop_);
+  }
+}
+
+// Reading.
+
+bool ShmTransport::Poll() {
+  bool found = ReadRing();
+  if (copier_.has_work()) {
+    copier_.Work();
+    ReportCopies();
+    found = true;
+  }
+  if (blocked_ && !closed_) found |= WriteRing();
+  if (writer_.broken()) Fail(Breach("the peer has corrupted the ring's read position"));
+  if (found && asleep_ && !closed_) StayAwake();
+  return found;
+}
+
+bool ShmTransport::ReadRing() {
+  size_t frames = kFramesPerPoll;
+  size_t bytes = 0;
+  while (!closed_ && frames != 0 && bytes < kBytesPerPoll && reader_.Ready()) {
+    Bytes input = reader_.CopyTo(loop_.scratch().data());
+    bytes += input.size();
+    if (reader_.stream() == shm::Stream::kBulk) {
+      ReadNotices(input);
+    } else if (Frame header; DeliverFrames(input, header, frames)) {
+      Fail(Breach("the peer sent a chunk on the message lane"));
+    }
+    if (reader_.Consume(input.size()) && !closed_) RingDoorbell();
+  }
+  if (reader_.broken()) Fail(Breach("the peer has corrupted the ring"));
+  return bytes != 0;
+}
+
+void ShmTransport::ReadNotices(Bytes& input) {
+  last_chunk_event_ = loop_.now();
+  for (Frame frame; !closed_;) {
+    const FrameReader::Outcome outcome = notices_.Next(input, frame);
+    if (outcome == FrameReader::Outcome::kNeedMore) break;
+    const Status status =
+        outcome == FrameReader::Outcome::kBroken ? notices_.error() : OnNotice(frame);
+    if (!status.ok()) Fail(status);
+  }
+  if (line_.notices.size() > kMaxUnreadNotices) Fail(Breach("the peer does not read its ring"));
+}
+
+Status ShmTransport::OnNotice(const Frame& frame) {
+  const auto notice = static_cast<Notice>(frame.kind == FrameKind::kControl ? frame.word : 0);
+  if (notice == Notice::kChunk) return copier_.OnNotice(frame.body, imports_);
+  if (notice == Notice::kAnswer) return exports_.OnAnswer(frame.body);
+  const bool is_number = frame.body.size() == sizeof(uint64_t);
+  const uint64_t number = is_number ? Load64(frame.body.data()) : 0;
+  if (notice == Notice::kCopied && is_number) return OnCopied(number);
+  if (notice == Notice::kForget && is_number) {
+    imports_.OnForget(number);
+  } else if (notice == Notice::kForgotten && is_number) {
+    exports_.OnForgotten(number);
+  } else if (notice == Notice::kReconsider) {
+    exports_.OnReconsider();
+  } else {
+    return Breach("the peer sent a notice of type {} and {} bytes", frame.word, frame.size);
+  }
+  return {};
+}
+
+void ShmTransport::OnFdReady(uint32_t /*epoll_events*/) {
+  StayAwake();
+  Result<shm::Packet> packet = shm::ReceivePacket(socket_.get());
+  if (!packet.ok()) {
+    // Its last frames count. A ring's worth is all that an end which has closed can have left.
+    for (size_t i = 0; i < shm::kRingSize / kFrameHeaderSize && ReadRing(); ++i) {
+    }
+    return Fail(packet.status());
+  }
+  if (packet->bytes.size() <= 1) return;  // The doorbell.
+  if (const Status status = imports_.OnOffer(*std::move(packet)); !status.ok()) Fail(status);
+}
+
+// Writing.
+
+void ShmTransport::Flush() {
+  if (closed_) return;
+  if (named_ != sends_.size() || copies_reported_ != copier_.finished()) WriteNotices();
+  line_.flush.Withdraw();
+  if (WriteRing() || blocked_) StayAwake();
+}
+
+void ShmTransport::WriteNotices() {
+  last_chunk_event_ = loop_.now();
+  if (copies_reported_ != copier_.finished()) {
+    Store64(line_.Write(Notice::kCopied, 8), copies_reported_ = copier_.finished());
+  }
+  for (; named_ != sends_.size(); ++named_) {
+    Send& send = sends_[named_];
+    if (!shm::WriteChunkNotice(line_, exports_, send.bytes, send.tag)) break;
+    send.bytes.clear();
+  }
+}
+
+// The two streams take turns. Returns whether anything was written.
+bool ShmTransport::WriteRing() {
+  bool wrote = false;
+  const auto write = [&](shm::Stream stream, IOBuf& bytes) {
+    if (bytes.empty()) return false;
+    blocked_ = !writer_.Write(stream, bytes);
+    wrote |= !blocked_;
+    return !blocked_;
+  };
+  for (bool more = true; more;) {
+    more = write(shm::Stream::kBulk, line_.notices);
+    more |= write(shm::Stream::kMessages, outbox_.Ready());
+  }
+  if (wrote) RingDoorbell();
+  return wrote;
+}
+
+// Sleeping. An end says that it sleeps and then looks once more; the other writes and then looks
+// whether it sleeps. So one of them sees the other.
+
+void ShmTransport::RingDoorbell() {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (out_.reader_asleep.load(std::memory_order_relaxed) == 0 ||
+      out_.reader_asleep.exchange(0) == 0) {
+    return;
+  }
+  // A full socket will wake the peer anyway, and a closed one is noticed by reading.
+  (void)shm::SendPacket(socket_.get(), "!");
+}
+
+void ShmTransport::Arm() {
+  const Duration spin = line_.context.environment.options().spin;
+  if ((!sends_.empty() || copier_.busy()) &&
+      (loop_.now() - last_chunk_event_) / kSpinsForChunks < spin) {
+    return loop_.StartPolling(this);
+  }
+  asleep_ = true;
+  in_.reader_asleep.store(1, std::memory_order_relaxed);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+void ShmTransport::StayAwake() {
+  if (std::exchange(asleep_, false)) in_.reader_asleep.store(0, std::memory_order_relaxed);
+  loop_.StartPolling(this);
+}
+
+}  // namespace gdrpc
