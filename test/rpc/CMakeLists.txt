@@ -4,12 +4,19 @@ gdrpc_library(gdrpc_test_pattern SOURCES pattern.cc PUBLIC gdrpc_butil GTest::gt
 gdrpc_test(transport_test
   SOURCES
     allocation_test.cc attachment_test.cc backends.cc call_test.cc ending_test.cc nic_fault_test.cc
-    peer_process.cc process_test.cc rig.cc stock_peer_test.cc user_memory_test.cc wire_test.cc
+    peer_process.cc process_test.cc rig.cc shm_peer_test.cc shm_process_test.cc shm_ring_test.cc
+    shm_test.cc stock_peer_test.cc user_memory_test.cc wire_test.cc
     ../support/heap_counter.cc
   LIBRARIES
     gdrpc gdrpc_gpu_backends gdrpc_proto gdrpc_sim_device gdrpc_test_pattern gdrpc_test_proto)
 
 gdrpc_test(tcp_transport_test SOURCES tcp_transport_test.cc LIBRARIES gdrpc)
+
+foreach(name E10SharedFolder E10NothingShared DifferentUsers)
+  add_test(NAME Containers.${name}
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/containers_test.sh ${PROJECT_BINARY_DIR} ${name})
+  set_tests_properties(Containers.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
+endforeach()
 
 # The README's first program is built and run as it stands.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)

@@ -26,6 +26,19 @@ int Serve(Runtime& runtime) {
     call.response_attachment() = std::move(call.request_attachment());
     return Status();
   });
+  std::atomic<int> wrong = 0;
+  // On the loop, so that a cancel which follows cannot keep it from running.
+  server.Handle(kCheck,
+                [&](ServerCall& call) {
+                  const IOBuf& bytes = call.request_attachment();
+                  if (!Holds(bytes, bytes.size(), bytes.size())) ++wrong;
+                  return Status();
+                },
+                {}, {.on_loop = true});
+  server.Handle(kCountWrong, [&](ServerCall& call) {
+    call.response().append(std::to_string(wrong));
+    return Status();
+  });
   if (!server.Start(":0").ok()) return 1;
   std::cout << server.address() << std::endl;
   return pause();

@@ -15,9 +15,12 @@ namespace gdrpc::test {
 
 // Replies with as many bytes of device memory as the request says, in the pattern of that number.
 inline constexpr char kFetch[] = "test.Peer/Fetch";
+// Counts the request if its attachment is not the pattern of its size. The other gives the count.
+inline constexpr char kCheck[] = "test.Peer/Check";
+inline constexpr char kCountWrong[] = "test.Peer/CountWrong";
 
 enum class Role {
-  // Serves kFetch and kEcho, and prints its address.
+  // Serves these and kEcho, and prints its address.
   kServer,
   // Sends kPeerTransferSize bytes to kPlace, and asks kHold for a reply. Then it waits.
   kClient,
