@@ -8,8 +8,10 @@
 namespace gdrpc::shm {
 namespace {
 
-// It holds up the loop for some 25 us.
-constexpr size_t kSlice = 256 * kKiB;
+// It holds up the loop, and so the grants that the peer waits for, by some 6 us.
+constexpr size_t kSlice = 64 * kKiB;
+// After a chunk of this size its call goes on at once, so that the peer has work meanwhile.
+constexpr size_t kWorthReporting = 8 * kKiB;
 // Chunks that are ready together share a submission until it has this many bytes.
 constexpr size_t kSubmissionSize = 4 * kMiB;
 
@@ -72,7 +74,9 @@ void Copier::Work() {
     receive.room.pop_front(size);
     receive.source.bytes.pop_front(size);
     budget -= size;
-    if (receive.room.empty()) Finish(started_++, true);
+    if (!receive.room.empty()) continue;
+    Finish(started_++, true);
+    if (receive.size >= kWorthReporting) break;
   }
 }
 

@@ -15,7 +15,7 @@ using shm::Notice;
 // After this many frames the loop gets to send their answers, so that the peer can work on those
 // while this end goes on. Without it, many calls in flight make the two ends take turns.
 constexpr size_t kFramesPerPoll = 16;
-constexpr size_t kBytesPerPoll = 64 * kKiB;
+constexpr size_t kBytesPerPoll = 8 * kKiB;
 // Waking takes about as long as a chunk, so the loop spins this many times as long for one.
 constexpr int kSpinsForChunks = 10;
 // A sound peer cannot make so many notices wait: each is for a chunk or a region.
@@ -175,7 +175,9 @@ void ShmTransport::OnGpuDone() {
 
 bool ShmTransport::Poll() {
   bool found = ReadRing();
-  if (copier_.has_work()) {
+  // What has been read is answered before the next slice is copied, but not at its expense.
+  if (copier_.has_work() && (!found || std::exchange(copy_is_due_, true))) {
+    copy_is_due_ = false;
     copier_.Work();
     ReportCopies();
     found = true;

@@ -79,6 +79,7 @@ class ShmTransport final : public Transport, private Poller, private FdWatcher {
   shm::Exports exports_;
   shm::Imports imports_;
   shm::Copier copier_;
+  bool copy_is_due_ = false;
   uint64_t copies_reported_ = 0;
 
   Ring<Send> sends_;
