@@ -8,12 +8,12 @@ namespace gdrpc {
 
 ServerShard::ServerShard(std::shared_ptr<RuntimeCore> runtime,
                          const std::shared_ptr<EventLoop>& loop, const ServerOptions& options,
-                         std::shared_ptr<const MethodTable> methods, Executor& workers)
+                         std::shared_ptr<const MethodTable> methods, WorkerPool& workers)
     : runtime_(std::move(runtime)),
       context_(runtime_->ContextOn(loop)),
       options_(options),
       methods_(std::move(methods)),
-      workers_(workers),
+      workers_(*loop, workers),
       close_timer_([this] { CloseAll(); }) {}
 
 void ServerShard::Adopt(UniqueFd socket, std::string peer) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include <gdrpc/butil/dispatcher.h>
 #include <gdrpc/butil/latch.h>
 #include <gdrpc/rpc/connection/server_connection.h>
 #include <gdrpc/rpc/core/runtime_core.h>
@@ -16,7 +17,7 @@ class ServerShard {
  public:
   ServerShard(std::shared_ptr<RuntimeCore> runtime, const std::shared_ptr<EventLoop>& loop,
               const ServerOptions& options, std::shared_ptr<const MethodTable> methods,
-              Executor& workers);
+              WorkerPool& workers);
 
   EventLoop& loop() { return *context_.loop; }
 
@@ -36,7 +37,7 @@ class ServerShard {
   const LinkContext context_;
   const ServerOptions options_;
   const std::shared_ptr<const MethodTable> methods_;
-  Executor& workers_;
+  Dispatcher workers_;
 
   std::list<std::unique_ptr<Greeter>> greeters_;
   std::list<std::unique_ptr<ServerConnection>> connections_;
