@@ -1,23 +1,26 @@
 #pragma once
 
-// The gather and scatter kernel's per-thread body. It also compiles for the host, where tests run
+// The gather and scatter kernels' per-thread body. It also compiles for the host, where tests run
 // it thread by thread. Internal.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
 #ifdef __CUDACC__
 #define GDRPC_DEVICE_FUNCTION __device__ __forceinline__
 #define GDRPC_UNROLL _Pragma("unroll")
+#define GDRPC_NO_UNROLL _Pragma("unroll 1")
 #else
 #define GDRPC_DEVICE_FUNCTION inline
 #define GDRPC_UNROLL
+#define GDRPC_NO_UNROLL
 #endif
 
 namespace gdrpc {
 
-// The host cuts segments into pieces of at most kMaxPieceSize. The GPU hands blocks to
-// multiprocessors as they fall free, which balances segments however uneven they are.
+// A copy is cut into pieces of at most kMaxPieceSize. The GPU hands blocks to multiprocessors as
+// they fall free, which balances pieces however uneven they are.
 struct CopyPiece {
   uint64_t to;
   uint64_t from;
@@ -26,22 +29,86 @@ struct CopyPiece {
 
 inline constexpr size_t kMaxPieceSize = 65536;
 inline constexpr uint32_t kCopyBlockThreads = 256;
-inline constexpr uint32_t kSmallestGroup = 32;
+inline constexpr uint32_t kSmallestGroup = 8;
 // Each thread has this many 16-byte loads in flight, to hide the memory's latency.
 inline constexpr uint32_t kCopyUnroll = 4;
 
-// How a launch divides its threads: each piece gets a group of them, within one block.
+// Pieces that the host has listed one by one, in pinned memory.
+struct PieceTable {
+  GDRPC_DEVICE_FUNCTION CopyPiece Piece(uint32_t index) const { return pieces[index]; }
+
+  const CopyPiece* pieces;
+};
+
+// One end of a PagedCopy: contiguous bytes, or a stretch of a page list. Its tables are in pinned
+// memory, and start with the page and the allocation that hold the copy's first byte.
+struct PagedSide {
+  GDRPC_DEVICE_FUNCTION uint64_t Address(uint64_t position) const {
+    if (pages == nullptr) return base + position;
+    position += skip;
+    const uint64_t piece = position / piece_size;
+    const uint64_t page = piece / pieces_per_page;
+    return (bases == nullptr ? base : bases[(first_page + page) / page_count]) +
+           pages[page % page_count] + piece % pieces_per_page * piece_stride +
+           position % piece_size;
+  }
+
+  uint64_t base;
+  const uint64_t* bases;  // Null if `base` is the only one.
+  const uint64_t* pages;  // Offsets from a base. Null for contiguous bytes.
+  uint64_t first_page;    // Where pages[0] is in the whole list,
+  uint64_t page_count;    // which has this many pages for each allocation.
+  uint64_t skip;          // Bytes of the first page that come before the copy.
+  uint64_t piece_size;
+  uint64_t pieces_per_page;
+  uint64_t piece_stride;
+};
+
+// Pieces that the GPU works out for itself. Both ends are contiguous between cuts that are `step`
+// apart, of which the first comes `lead` bytes before the copy.
+struct PagedCopy {
+  GDRPC_DEVICE_FUNCTION CopyPiece Piece(uint32_t index) const {
+    const uint64_t start = index == 0 ? 0 : index * step - lead;
+    const uint64_t end = (index + 1) * step - lead;
+    return {to.Address(start), from.Address(start), (end < size ? end : size) - start};
+  }
+
+  PagedSide to;
+  PagedSide from;
+  uint64_t size;
+  uint64_t step;
+  uint64_t lead;
+};
+
+// How a launch divides its threads. A block takes `per_block` pieces at a time, and gives each to a
+// group of its threads.
 struct CopyGrid {
+  uint32_t pieces;
   uint32_t blocks;
+  uint32_t per_block;
   uint32_t group;
 };
 
-// Groups are as small as can still move the average piece in one round. `count` is not 0.
-inline CopyGrid ChooseCopyGrid(size_t count, size_t bytes) {
+// Groups are as small as can still move the average piece in one round. A block takes enough bytes
+// to pay for reading its pieces over the bus, unless that would leave multiprocessors idle. A few
+// blocks fill the bus, and more would only keep the application's kernels waiting. `count` is not
+// 0.
+inline CopyGrid ChooseCopyGrid(size_t count, size_t bytes, bool crosses_bus) {
+  constexpr size_t kBusBlocks = 64;
+  constexpr size_t kBlockBytes = 32768;
+  constexpr size_t kFullGrid = 1024;
+  const size_t average = std::max<size_t>(bytes / count, 1);
   uint32_t group = kSmallestGroup;
-  while (group < kCopyBlockThreads && bytes / count > size_t{16} * kCopyUnroll * group) group *= 2;
-  const size_t per_block = kCopyBlockThreads / group;
-  return {static_cast<uint32_t>((count + per_block - 1) / per_block), group};
+  while (group < kCopyBlockThreads && average > size_t{16} * kCopyUnroll * group) group *= 2;
+  size_t per_block = kCopyBlockThreads / group;
+  while (per_block < kCopyBlockThreads && 2 * per_block * average <= kBlockBytes &&
+         2 * per_block * kFullGrid <= count) {
+    per_block *= 2;
+  }
+  size_t blocks = (count + per_block - 1) / per_block;
+  if (crosses_bus) blocks = std::min(blocks, kBusBlocks);
+  return {static_cast<uint32_t>(count), static_cast<uint32_t>(blocks),
+          static_cast<uint32_t>(per_block), group};
 }
 
 struct alignas(16) CopyVector {
@@ -82,12 +149,13 @@ GDRPC_DEVICE_FUNCTION void CopyVectors(Memory& memory, uint64_t to, uint64_t fro
   }
 }
 
-// Thread `rank`'s share of a piece that `group` threads copy, at least kSmallestGroup. The middle
+// Thread `rank`'s share of a piece that `group` threads copy. The middle
 // moves as aligned vectors. The ends, under 32 bytes each, move bytewise, and are long enough that
-// no vector load reaches outside the piece.
+// no vector load reaches outside the piece. Begin lets a test's memory check that.
 template <typename Memory>
 GDRPC_DEVICE_FUNCTION void CopyShare(Memory& memory, CopyPiece piece, uint32_t rank,
                                      uint32_t group) {
+  memory.Begin(piece);
   const auto size = static_cast<uint32_t>(piece.size);
   const auto shift = static_cast<uint32_t>((piece.from - piece.to) % 16);
   auto head = static_cast<uint32_t>((0 - piece.to) % 16);
@@ -95,36 +163,43 @@ GDRPC_DEVICE_FUNCTION void CopyShare(Memory& memory, CopyPiece piece, uint32_t r
   if (head > size) head = size;
   const uint32_t overread = (16 - shift) % 16;
   const uint32_t vectors = size - head > overread ? (size - head - overread) / 16 : 0;
-  const uint32_t tail = head + 16 * vectors + rank;
+  const uint32_t tail = head + 16 * vectors;
 
   if (shift == 0) {
     CopyVectors<false>(memory, piece.to + head, piece.from + head, 0, vectors, rank, group);
   } else {
     CopyVectors<true>(memory, piece.to + head, piece.from + head, shift, vectors, rank, group);
   }
-  if (rank < head) memory.StoreByte(piece.to + rank, memory.LoadByte(piece.from + rank));
-  if (tail < size) memory.StoreByte(piece.to + tail, memory.LoadByte(piece.from + tail));
+  GDRPC_NO_UNROLL
+  for (uint32_t end = rank; end < head + size - tail; end += group) {
+    const uint32_t i = end < head ? end : end - head + tail;
+    memory.StoreByte(piece.to + i, memory.LoadByte(piece.from + i));
+  }
 }
 
-// A block works in two steps with a barrier between them. The table is in host memory, so the first
-// step brings the block's pieces into shared memory with one read over the bus.
+// A block takes its pieces from `first` on in two steps, each followed by a barrier. The tables are
+// in host memory, so the first step brings the pieces into shared memory with one read over the
+// bus.
 struct CopyBlockState {
-  CopyPiece pieces[kCopyBlockThreads / kSmallestGroup];
+  CopyPiece pieces[kCopyBlockThreads];
 };
 
-GDRPC_DEVICE_FUNCTION void FetchPieces(CopyBlockState& state, const CopyPiece* table,
-                                       uint32_t count, uint32_t group, uint32_t block,
-                                       uint32_t thread) {
-  const uint32_t per_block = kCopyBlockThreads / group;
-  if (thread >= per_block) return;
-  const uint32_t index = block * per_block + thread;
-  state.pieces[thread] = index < count ? table[index] : CopyPiece{0, 0, 0};
+template <typename Pieces>
+GDRPC_DEVICE_FUNCTION void FetchPieces(CopyBlockState& state, const Pieces& pieces, CopyGrid grid,
+                                       uint32_t first, uint32_t thread) {
+  if (thread < grid.per_block && first + thread < grid.pieces) {
+    state.pieces[thread] = pieces.Piece(first + thread);
+  }
 }
 
 template <typename Memory>
-GDRPC_DEVICE_FUNCTION void MovePieces(Memory& memory, const CopyBlockState& state, uint32_t group,
-                                      uint32_t thread) {
-  CopyShare(memory, state.pieces[thread / group], thread % group, group);
+GDRPC_DEVICE_FUNCTION void MovePieces(Memory& memory, const CopyBlockState& state, CopyGrid grid,
+                                      uint32_t first, uint32_t thread) {
+  const uint32_t groups = kCopyBlockThreads / grid.group;
+  for (uint32_t i = thread / grid.group; i < grid.per_block && first + i < grid.pieces;
+       i += groups) {
+    CopyShare(memory, state.pieces[i], thread % grid.group, grid.group);
+  }
 }
 
 }  // namespace gdrpc

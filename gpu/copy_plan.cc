@@ -85,6 +85,8 @@ void CopyPlan::Enter(Side& side, const Block& block) {
 
 void CopyPlan::Next(CopyBatch& batch) {
   batch.pieces = batch.piece_bytes = batch.bounced_bytes = 0;
+  batch.paged.reset();
+  batch.crosses_bus = false;
   batch.plain.clear();
   batch.unbounce.clear();
   weight_left_ = CopyBatch::kMaxWeight;
@@ -99,10 +101,13 @@ void CopyPlan::Next(CopyBatch& batch) {
     Enter(from_side_, from_.block());
     const Access worse = std::max(to_side_.access, from_side_.access);
     const Access better = std::min(to_side_.access, from_side_.access);
+    batch.crosses_bus |= better != worse;
     if (worse == Access::kPeer) {
       AddPeerCopy(batch);
     } else if (worse == Access::kPageable || better == Access::kPinned) {
       AddOnHost(batch);
+    } else if (AddPages(batch)) {
+      return;
     } else {
       AddDirect(batch);
     }
@@ -118,10 +123,46 @@ void CopyPlan::Emit(CopyBatch& batch, CopyBatch::Run run, size_t weight) {
   }
 }
 
-// Takes all the segments of the current two blocks that fit. A page list spends its time here, so
-// the loop works on locals, which stores to the table cannot alias.
+size_t CopyPlan::DirectWeight() const {
+  return to_side_.access == from_side_.access ? 1 : CopyBatch::kBusWeight;
+}
+
+// Puts both rests, and the cursors, at the first of the bytes that are left.
+void CopyPlan::Seek() {
+  if (from_rest_.empty()) {
+    to_rest_ = destination_;
+    from_rest_ = source_;
+  }
+  to_rest_.pop_front(to_rest_.size() - left_);
+  from_rest_.pop_front(from_rest_.size() - left_);
+  to_ = SegmentCursor(to_rest_);
+  from_ = SegmentCursor(from_rest_);
+}
+
+// Ends the batch with a stretch that the GPU expands, if the next bytes suit that.
+bool CopyPlan::AddPages(CopyBatch& batch) {
+  if (to_side_.block->pages == nullptr && from_side_.block->pages == nullptr) return false;
+  Seek();
+  const std::optional<PagedCopy> copy =
+      DescribePages(IOBufAccess::Refs(to_rest_).front(), IOBufAccess::Refs(from_rest_).front(),
+                    weight_left_ / DirectWeight(), pages_per_batch_, *batch.page_tables);
+  if (!copy) return false;
+  if (copy->to.pages != nullptr || copy->from.pages != nullptr) {
+    batch.paged = copy;
+  } else {
+    batch.plain.push_back({{reinterpret_cast<std::byte*>(copy->to.base),
+                            reinterpret_cast<std::byte*>(copy->from.base), copy->size}});
+  }
+  pages_per_batch_ = std::min(4 * pages_per_batch_, PageTables::kPages);
+  left_ -= copy->size;
+  Seek();
+  return true;
+}
+
+// Takes all the segments of the current two blocks that fit. The loop works on locals, which stores
+// to the table cannot alias.
 void CopyPlan::AddDirect(CopyBatch& batch) {
-  const size_t weight = to_side_.access == from_side_.access ? 1 : CopyBatch::kBusWeight;
+  const size_t weight = DirectWeight();
   const Block& to_block = *to_side_.block;
   const Block& from_block = *from_side_.block;
   const size_t room = weight_left_ / weight;
@@ -157,6 +198,7 @@ void CopyPlan::AddDirect(CopyBatch& batch) {
   }
   to_ = to;
   from_ = from;
+  left_ -= room - bytes_left;
   weight_left_ -= (room - bytes_left) * weight;
   segments_left_ = segments_left;
   Emit(batch, run, weight);
@@ -167,6 +209,7 @@ void CopyPlan::AddPeerCopy(CopyBatch& batch) {
       std::min({to_.PeekSize(), from_.PeekSize(), weight_left_ / CopyBatch::kBusWeight});
   batch.plain.push_back(
       {{to_.Next(size).data, from_.Next(size).data, size}, to_side_.owner, from_side_.owner});
+  left_ -= size;
   weight_left_ -= size * CopyBatch::kBusWeight;
 }
 
@@ -177,6 +220,7 @@ void CopyPlan::AddOnHost(CopyBatch& batch) {
   std::byte* to = to_.Next(size).data;
   const std::byte* from = from_.Next(size).data;
   std::byte* bounce = batch.bounce + batch.bounced_bytes;
+  left_ -= size;
   host_bytes_left_ -= size;
   weight_left_ -= size * CopyBatch::kBusWeight;
   --segments_left_;

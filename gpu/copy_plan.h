@@ -3,13 +3,14 @@
 // Cuts a copy between two IOBufs into batches, each of which is one submission. Internal.
 
 #include <cstddef>
-#include <span>
+#include <optional>
 #include <vector>
 
 #include <gdrpc/butil/segment_cursor.h>
 #include <gdrpc/butil/units.h>
 #include <gdrpc/gpu/copy_kernel.h>
 #include <gdrpc/gpu/device_backend.h>
+#include <gdrpc/gpu/paged_copy.h>
 
 namespace gdrpc {
 
@@ -36,10 +37,13 @@ struct CopyBatch {
 
   // Pinned memory that the owner provides.
   CopyPiece* table = nullptr;
+  PageTables* page_tables = nullptr;
   std::byte* bounce = nullptr;
 
   size_t pieces = 0;
   size_t piece_bytes = 0;
+  std::optional<PagedCopy> paged;
+  bool crosses_bus = false;
   size_t bounced_bytes = 0;
   std::vector<PlainCopy> plain;
   std::vector<Run> unbounce;  // For the CPU, once the device is done.
@@ -49,13 +53,20 @@ struct CopyBatch {
 class CopyPlan {
  public:
   CopyPlan(DeviceBackend& device, const IOBuf& destination, const IOBuf& source)
-      : device_(device), to_(destination), from_(source) {}
+      : device_(device),
+        destination_(destination),
+        source_(source),
+        left_(source.size()),
+        to_(destination),
+        from_(source) {}
+  CopyPlan(const CopyPlan&) = delete;
+  CopyPlan& operator=(const CopyPlan&) = delete;
 
   // Whether a plan can make this copy. If not, it involves another GPU's memory that `device`
   // cannot reach, or only segment by segment, and must be relayed through host memory.
   static bool CanServe(DeviceBackend& device, const IOBuf& destination, const IOBuf& source);
 
-  bool done() const { return from_.done(); }
+  bool done() const { return left_ == 0; }
   // Describes the next bytes in `batch`. What the CPU must read, it copies here and now.
   void Next(CopyBatch& batch);
 
@@ -68,12 +79,23 @@ class CopyPlan {
   };
 
   void Enter(Side& side, const Block& block);
+  void Seek();
+  bool AddPages(CopyBatch& batch);
+  size_t DirectWeight() const;
   void AddDirect(CopyBatch& batch);
   void AddPeerCopy(CopyBatch& batch);
   void AddOnHost(CopyBatch& batch);
   void Emit(CopyBatch& batch, CopyBatch::Run run, size_t weight);
 
   DeviceBackend& device_;
+  const IOBuf& destination_;
+  const IOBuf& source_;
+  size_t left_;
+  // Once a page list has been met, the cursors run over these, which Seek trims.
+  IOBuf to_rest_;
+  IOBuf from_rest_;
+  // It grows from batch to batch, so that the GPU starts while the host still copies the tables.
+  size_t pages_per_batch_ = PageTables::kPages / 8;
   SegmentCursor to_;
   SegmentCursor from_;
   Side to_side_;

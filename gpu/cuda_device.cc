@@ -163,7 +163,9 @@ Status CudaDevice::Start() {
   GDRPC_RETURN_IF_ERROR(GDRPC_CUDA_CALL(cu, ModuleLoadData, &module, gdrpc_cuda_image));
   module_ = module;
   GDRPC_RETURN_IF_ERROR(
-      GDRPC_CUDA_CALL(cu, ModuleGetFunction, &copy_kernel_, module_, "gdrpc_copy_pieces"));
+      GDRPC_CUDA_CALL(cu, ModuleGetFunction, &pieces_kernel_, module_, "gdrpc_copy_pieces"));
+  GDRPC_RETURN_IF_ERROR(
+      GDRPC_CUDA_CALL(cu, ModuleGetFunction, &pages_kernel_, module_, "gdrpc_copy_pages"));
   GDRPC_RETURN_IF_ERROR(
       GDRPC_CUDA_CALL(cu, ModuleGetFunction, &delay_kernel_, module_, "gdrpc_delay"));
 

@@ -77,7 +77,8 @@ class CudaDevice final : public DeviceBackend {
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   CUmodule module_ = nullptr;
-  CUfunction copy_kernel_ = nullptr;
+  CUfunction pieces_kernel_ = nullptr;
+  CUfunction pages_kernel_ = nullptr;
   CUfunction delay_kernel_ = nullptr;
   std::string model_;
   PieceHandle::Uuid uuid_{};

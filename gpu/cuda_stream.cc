@@ -30,12 +30,11 @@ class CudaDevice::Queue final : public StreamBackend {
                            static_cast<CudaDevice&>(from).context_, size, stream_);
   }
 
-  Status CopyPieces(std::span<const CopyPiece> table, size_t bytes) override {
-    CopyGrid grid = ChooseCopyGrid(table.size(), bytes);
-    const CopyPiece* pieces = table.data();
-    auto count = static_cast<uint32_t>(table.size());
-    void* arguments[] = {&pieces, &count, &grid.group};
-    return Launch(device_->copy_kernel_, grid.blocks, kCopyBlockThreads, arguments);
+  Status CopyPieces(const PieceTable& table, const CopyGrid& grid) override {
+    return LaunchCopy(device_->pieces_kernel_, table, grid);
+  }
+  Status CopyPages(const PagedCopy& copy, const CopyGrid& grid) override {
+    return LaunchCopy(device_->pages_kernel_, copy, grid);
   }
 
   Status Fill(void* destination, uint8_t value, size_t size) override {
@@ -60,6 +59,12 @@ class CudaDevice::Queue final : public StreamBackend {
   }
 
  private:
+  template <typename Pieces>
+  Status LaunchCopy(CUfunction kernel, Pieces pieces, CopyGrid grid) {
+    void* arguments[] = {&pieces, &grid};
+    return Launch(kernel, grid.blocks, kCopyBlockThreads, arguments);
+  }
+
   Status Launch(CUfunction kernel, uint32_t blocks, uint32_t threads, void** arguments) {
     const CudaScope scope = device_->Enter();
     return GDRPC_CUDA_CALL(cu_, LaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, stream_,
@@ -98,6 +103,12 @@ class CudaDevice::Event final : public StreamMark {
     }
     GDRPC_RETURN_IF_ERROR(cu_.Check(asked, "cuStreamIsCapturing"));
     GDRPC_RETURN_IF_ERROR(GDRPC_CUDA_CALL(cu_, StreamGetId, stream, &stream_id_));
+    // An event is work for the GPU, which may first have to leave another process. The legacy
+    // stream needs one even so, to take in the streams that are ordered with it.
+    if (stream != nullptr && stream != CU_STREAM_LEGACY &&
+        cu_.StreamQuery(stream) == CUDA_SUCCESS) {
+      return {};
+    }
     if (const std::lock_guard lock(device_->events_mutex_);
         context_ == device_->context_ && !device_->spare_events_.empty()) {
       event_ = device_->spare_events_.back();
@@ -114,6 +125,7 @@ class CudaDevice::Event final : public StreamMark {
   }
 
   Result<bool> Reached() override {
+    if (event_ == nullptr) return true;
     const CudaScope scope(cu_, context_);
     const CUresult result = cu_.EventQuery(event_);
     pending_ = result == CUDA_ERROR_NOT_READY;

@@ -19,7 +19,9 @@
 namespace gdrpc {
 
 class DeviceBackend;
-struct CopyPiece;
+struct CopyGrid;
+struct PagedCopy;
+struct PieceTable;
 
 // The work behind a Stream. Destroying it waits for that work.
 class StreamBackend {
@@ -32,9 +34,10 @@ class StreamBackend {
   // Between two devices whose Reach is kPeerCopy. The stream belongs to one of them.
   virtual Status CopyBetween(void* destination, DeviceBackend& to, const void* source,
                              DeviceBackend& from, size_t size) = 0;
-  // One launch of the copy kernel. The table is in pinned memory and stays unchanged until the
-  // stream is idle. Its pieces hold `bytes` in all, in memory that kernels on this device reach.
-  virtual Status CopyPieces(std::span<const CopyPiece> table, size_t bytes) = 0;
+  // Each is one launch of a copy kernel. The tables stay unchanged until the stream is idle, and
+  // the pieces are in memory that kernels on this device reach.
+  virtual Status CopyPieces(const PieceTable& table, const CopyGrid& grid) = 0;
+  virtual Status CopyPages(const PagedCopy& copy, const CopyGrid& grid) = 0;
   virtual Status Fill(void* destination, uint8_t value, size_t size) = 0;
   virtual Status Delay(std::chrono::nanoseconds duration) = 0;
 

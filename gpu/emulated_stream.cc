@@ -58,6 +58,16 @@ Status Move(const void* to, const void* from, size_t size, const EmulatedMemory*
   return {};
 }
 
+template <typename Pieces>
+Status MoveAll(const Pieces& pieces, uint32_t count, const EmulatedMemory* kernel_on) {
+  for (uint32_t i = 0; i < count; ++i) {
+    const CopyPiece piece = pieces.Piece(i);
+    GDRPC_RETURN_IF_ERROR(Move(reinterpret_cast<void*>(piece.to),
+                               reinterpret_cast<void*>(piece.from), piece.size, kernel_on));
+  }
+  return {};
+}
+
 }  // namespace
 
 EmulatedStream::EmulatedStream(std::shared_ptr<DeviceBackend> device, const EmulatedMemory& memory,
@@ -103,14 +113,19 @@ Status EmulatedStream::CopyBetween(void* destination, DeviceBackend&, const void
   return Copy(destination, source, size);
 }
 
-Status EmulatedStream::CopyPieces(std::span<const CopyPiece> table, size_t) {
-  return PushCopy([table, memory = &memory_]() -> Status {
-    GDRPC_RETURN_IF_ERROR(Resolve(table.data(), table.size_bytes(), memory).status());
-    for (const CopyPiece& piece : table) {
-      GDRPC_RETURN_IF_ERROR(Move(reinterpret_cast<void*>(piece.to),
-                                 reinterpret_cast<void*>(piece.from), piece.size, memory));
+Status EmulatedStream::CopyPieces(const PieceTable& table, const CopyGrid& grid) {
+  return PushCopy([table, count = grid.pieces, memory = &memory_]() -> Status {
+    GDRPC_RETURN_IF_ERROR(Resolve(table.pieces, count * sizeof(CopyPiece), memory).status());
+    return MoveAll(table, count, memory);
+  });
+}
+
+Status EmulatedStream::CopyPages(const PagedCopy& copy, const CopyGrid& grid) {
+  return PushCopy([copy, count = grid.pieces, memory = &memory_]() -> Status {
+    for (const uint64_t* table : {copy.to.bases, copy.to.pages, copy.from.bases, copy.from.pages}) {
+      if (table != nullptr) GDRPC_RETURN_IF_ERROR(Resolve(table, sizeof(*table), memory).status());
     }
-    return {};
+    return MoveAll(copy, count, memory);
   });
 }
 

@@ -38,7 +38,8 @@ class EmulatedStream final : public StreamBackend {
   Status Copy(void* destination, const void* source, size_t size) override;
   Status CopyBetween(void* destination, DeviceBackend& to, const void* source, DeviceBackend& from,
                      size_t size) override;
-  Status CopyPieces(std::span<const CopyPiece> table, size_t bytes) override;
+  Status CopyPieces(const PieceTable& table, const CopyGrid& grid) override;
+  Status CopyPages(const PagedCopy& copy, const CopyGrid& grid) override;
   Status Fill(void* destination, uint8_t value, size_t size) override;
   Status Delay(std::chrono::nanoseconds duration) override;
   Status Synchronize() override;

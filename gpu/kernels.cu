@@ -6,11 +6,10 @@ namespace gdrpc {
 struct GlobalMemory {
   template <typename T>
   static __device__ __forceinline__ T* At(uint64_t address) {
-    T* pointer = reinterpret_cast<T*>(address);
-    __builtin_assume(__isGlobal(pointer));
-    return pointer;
+    return static_cast<T*>(__cvta_global_to_generic(address));
   }
 
+  __device__ void Begin(CopyPiece) const {}
   __device__ CopyVector LoadVector(uint64_t address) const { return *At<CopyVector>(address); }
   __device__ void StoreVector(uint64_t address, CopyVector value) const {
     *At<CopyVector>(address) = value;
@@ -21,13 +20,27 @@ struct GlobalMemory {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kCopyBlockThreads)
-    gdrpc_copy_pieces(const CopyPiece* table, uint32_t count, uint32_t group) {
+template <typename Pieces>
+__device__ __forceinline__ void CopyAll(const Pieces& pieces, CopyGrid grid) {
   __shared__ CopyBlockState state;
-  FetchPieces(state, table, count, group, blockIdx.x, threadIdx.x);
-  __syncthreads();
   GlobalMemory memory;
-  MovePieces(memory, state, group, threadIdx.x);
+  for (uint32_t first = blockIdx.x * grid.per_block; first < grid.pieces;
+       first += grid.blocks * grid.per_block) {
+    FetchPieces(state, pieces, grid, first, threadIdx.x);
+    __syncthreads();
+    MovePieces(memory, state, grid, first, threadIdx.x);
+    __syncthreads();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kCopyBlockThreads, 4)
+    gdrpc_copy_pieces(PieceTable table, CopyGrid grid) {
+  CopyAll(table, grid);
+}
+
+extern "C" __global__ void __launch_bounds__(kCopyBlockThreads, 4)
+    gdrpc_copy_pages(PagedCopy copy, CopyGrid grid) {
+  CopyAll(copy, grid);
 }
 
 static __device__ uint64_t Nanoseconds() {

@@ -1,37 +1,46 @@
 #pragma once
 
-#include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
-#include <thread>
 
 namespace gdrpc {
 
-// Paces a thread that polls a GPU. A wait that the driver ends could not also be ended by new work,
-// and a host function would hold up its stream. Internal; for one thread.
+// Paces a thread that polls a GPU, and hands it work. A wait that the driver ends could not also be
+// ended by new work, and a host function would hold up its stream. While work keeps coming, nobody
+// sleeps or makes a wake-up call. Internal.
 class PollPacer {
  public:
-  // Call when a poll found something, or work was added.
-  void Reset() { since_ = std::chrono::steady_clock::now(); }
+  // How long the thread polls at full speed after it last got anywhere.
+  explicit PollPacer(std::chrono::nanoseconds spin) : spin_(spin) {}
 
-  // Yields at first. Then it sleeps on `wake` for an eighth of the time since Reset, up to 1 ms.
-  void Pause(std::unique_lock<std::mutex>& lock, std::condition_variable& wake) const {
-    const std::chrono::nanoseconds waited = std::chrono::steady_clock::now() - since_;
-    if (waited > kSpin) {
-      wake.wait_for(lock, std::min(waited / 8, kLongestSleep));
-      return;
-    }
-    lock.unlock();
-    std::this_thread::yield();
-    lock.lock();
+  // For any thread. The lock guards whatever is handed over, and is to be held briefly.
+  [[nodiscard]] std::unique_lock<std::mutex> Lock();
+  // Under the lock, since what was handed over may lead to the pacer's end.
+  void Ring() {
+    rung_.store(true, std::memory_order_relaxed);
+    wake_.notify_one();
   }
 
- private:
-  static constexpr std::chrono::nanoseconds kSpin = std::chrono::microseconds(500);
-  static constexpr std::chrono::nanoseconds kLongestSleep = std::chrono::milliseconds(1);
+  // The rest is for the polling thread.
 
+  bool rung() const { return rung_.load(std::memory_order_relaxed); }
+  // Locks, to take what was handed over.
+  [[nodiscard]] std::unique_lock<std::mutex> Answer();
+  // Call when a poll found something, or work was added.
+  void Reset() { since_ = std::chrono::steady_clock::now(); }
+  // Yields at first. Then it sleeps until rung or, if there is something to poll, for an eighth of
+  // the time since Reset, up to 1 ms.
+  void Pause(bool polling);
+
+ private:
+  const std::chrono::nanoseconds spin_;
   std::chrono::steady_clock::time_point since_;
+  std::chrono::steady_clock::time_point crowded_until_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::atomic<bool> rung_{false};
 };
 
 }  // namespace gdrpc

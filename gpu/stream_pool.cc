@@ -5,7 +5,6 @@
 #include <gdrpc/butil/error.h>
 #include <gdrpc/butil/iobuf_copy.h>
 #include <gdrpc/butil/worker_pool.h>
-#include <gdrpc/gpu/poll_pacer.h>
 #include <gdrpc/gpu/stream_pool.h>
 
 namespace gdrpc {
@@ -16,6 +15,9 @@ constexpr size_t kLanesPerQueue = 6;
 // One batch on the GPU, one behind it, and one for the CPU to fill or empty.
 constexpr size_t kBatchesPerJob = 3;
 constexpr size_t kRelayBufferSize = 4 * kMiB;
+constexpr size_t kSpareJobs = 256;
+// Longer than the batches on all lanes take together.
+constexpr auto kSpin = std::chrono::milliseconds(2);
 
 thread_local bool on_stream_pool = false;
 
@@ -36,11 +38,8 @@ Status CheckBuffers(const IOBuf& destination, const IOBuf& source) {
 
 }  // namespace
 
-// Owns itself from Copy until Settle finds it ended.
-struct StreamPool::Job {
-  IOBuf destination;  // A relayed job cuts these two as it goes.
-  IOBuf source;
-  MemorySpace::Done done;
+// Owns itself from Admit until Settle finds it ended. A relayed job cuts its buffers as it goes.
+struct StreamPool::Job : Request {
   std::optional<CopyPlan> plan;
   JobQueue* queue = nullptr;
   bool queued = false;
@@ -50,17 +49,24 @@ struct StreamPool::Job {
   bool has_more() const { return status.ok() && (plan ? !plan->done() : !source.empty()); }
 };
 
+StreamPool::StreamPool(Gpu& gpu) : gpu_(gpu), pacer_(kSpin) {}
+
 Result<std::unique_ptr<StreamPool>> StreamPool::Start(Gpu& gpu) {
-  constexpr size_t kTableBytes = CopyBatch::kTableSize * sizeof(CopyPiece);
+  struct LaneMemory {
+    CopyPiece table[CopyBatch::kTableSize];
+    PageTables page_tables;
+    std::byte bounce[CopyBatch::kBounceSize];
+  };
   std::unique_ptr<StreamPool> pool(new StreamPool(gpu));
-  GDRPC_ASSIGN_OR_RETURN(pool->lane_memory_, gpu.backend().AllocatePinned(
-                                                 kLanes * (kTableBytes + CopyBatch::kBounceSize)));
-  std::byte* next = pool->lane_memory_->data();
+  GDRPC_ASSIGN_OR_RETURN(pool->lane_memory_,
+                         gpu.backend().AllocatePinned(kLanes * sizeof(LaneMemory)));
+  auto* memory = reinterpret_cast<LaneMemory*>(pool->lane_memory_->data());
   for (Lane& lane : pool->lanes_) {
     GDRPC_ASSIGN_OR_RETURN(lane.stream, gpu.backend().NewStream(DeviceBackend::Priority::kHigh));
-    lane.batch.table = reinterpret_cast<CopyPiece*>(next);
-    lane.batch.bounce = next + kTableBytes;
-    next += kTableBytes + CopyBatch::kBounceSize;
+    lane.batch.table = memory->table;
+    lane.batch.page_tables = &memory->page_tables;
+    lane.batch.bounce = memory->bounce;
+    ++memory;
   }
   GDRPC_ASSIGN_OR_RETURN(pool->thread_, StartThread(fmt::format("gdrpc-gpu{}", gpu.ordinal()),
                                                     [raw = pool.get()] { raw->ThreadMain(); }));
@@ -75,18 +81,18 @@ StreamPool::~StreamPool() {
 
 bool StreamPool::AnyIsCurrent() { return on_stream_pool; }
 
-// Notifies under the lock, since what is added may lead to the pool's end.
 template <typename F>
 void StreamPool::Post(size_t new_operations, F add) {
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock = pacer_.Lock();
   unfinished_ += new_operations;
   add();
-  wake_.notify_one();
+  pacer_.Ring();
 }
 
 void StreamPool::Copy(IOBuf destination, IOBuf source, MemorySpace::Done done) {
-  auto* job = new Job{std::move(destination), std::move(source), std::move(done)};
-  Post(1, [&] { inbox_.jobs.push_back(job); });
+  Post(1, [&] {
+    inbox_.copies.push_back({std::move(destination), std::move(source), std::move(done)});
+  });
 }
 
 void StreamPool::Flush(MemorySpace::Done done) {
@@ -94,7 +100,7 @@ void StreamPool::Flush(MemorySpace::Done done) {
 }
 
 void StreamPool::Drain() {
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = pacer_.Lock();
   drained_.wait(lock, [&] { return unfinished_ == 0; });
 }
 
@@ -104,30 +110,31 @@ GpuCounters StreamPool::counters() const {
 
 void StreamPool::ThreadMain() {
   on_stream_pool = true;
-  PollPacer pacer;
   Inbox taken;
-  std::unique_lock lock(mutex_);
-  while (!stopping_ || unfinished_ != 0) {
-    std::swap(taken, inbox_);
-    lock.unlock();
+  while (Exchange(taken)) {
     bool progress = !taken.empty();
-    Accept(taken);
+    if (progress) Accept(taken);
     progress |= SubmitNext(small_);
     progress |= SubmitNext(large_);
     progress |= RelayNext();
     progress |= Reap();
-    lock.lock();
-
-    unfinished_ -= std::exchange(finished_, 0);
-    if (unfinished_ == 0) drained_.notify_all();
-    if (progress || !inbox_.empty()) {
-      pacer.Reset();
-    } else if (small_.lanes + large_.lanes != 0) {
-      pacer.Pause(lock, wake_);
-    } else if (!stopping_ || unfinished_ != 0) {
-      wake_.wait(lock);
+    if (progress || finished_ != 0) {
+      pacer_.Reset();
+    } else {
+      pacer_.Pause(/*polling=*/small_.lanes + large_.lanes != 0);
     }
   }
+}
+
+// Takes new work and reports what has ended. False once the pool is to stop.
+bool StreamPool::Exchange(Inbox& taken) {
+  if (finished_ == 0 && !pacer_.rung()) return true;
+  const std::unique_lock lock = pacer_.Answer();
+  std::swap(taken, inbox_);
+  unfinished_ -= std::exchange(finished_, 0);
+  if (unfinished_ != 0) return true;
+  drained_.notify_all();
+  return !stopping_;
 }
 
 void StreamPool::Accept(Inbox& inbox) {
@@ -143,11 +150,15 @@ void StreamPool::Accept(Inbox& inbox) {
     EndBatch(std::exchange(buffer->job, nullptr), std::move(status));
   }
   inbox.relayed.clear();
-  for (Job* job : inbox.jobs) Admit(job);
-  inbox.jobs.clear();
+  for (Request& request : inbox.copies) Admit(request);
+  inbox.copies.clear();
 }
 
-void StreamPool::Admit(Job* job) {
+void StreamPool::Admit(Request& request) {
+  if (spare_jobs_.empty()) spare_jobs_.push_back(std::make_unique<Job>());
+  Job* job = spare_jobs_.back().release();
+  spare_jobs_.pop_back();
+  static_cast<Request&>(*job) = std::move(request);
   job->status = CheckBuffers(job->destination, job->source);
   job->queue = &relays_;
   if (job->status.ok() && CopyPlan::CanServe(gpu_.backend(), job->destination, job->source)) {
@@ -166,11 +177,15 @@ void StreamPool::Settle(Job* job) {
     return;
   }
   if (job->batches != 0) return;
-  const MemorySpace::Done done = std::move(job->done);
+  const MemorySpace::Done done = std::exchange(job->done, nullptr);
   const Status status =
       job->status.ok() ? Status()
                        : WithContext(fmt::format("a copy on {} failed", gpu_.name()), job->status);
-  delete job;
+  job->plan.reset();
+  job->destination.clear();
+  job->source.clear();
+  spare_jobs_.emplace_back(job);
+  if (spare_jobs_.size() > kSpareJobs) spare_jobs_.pop_back();
   done(status);
   ++finished_;
 }
@@ -219,9 +234,15 @@ Status StreamPool::Submit(Lane& lane) {
             ? lane.stream->Copy(run.to, run.from, run.size)
             : lane.stream->CopyBetween(run.to, *to_device, run.from, *from_device, run.size));
   }
-  if (batch.pieces == 0) return {};
+  if (batch.pieces != 0) {
+    ++kernels_;
+    GDRPC_RETURN_IF_ERROR(lane.stream->CopyPieces(
+        {batch.table}, ChooseCopyGrid(batch.pieces, batch.piece_bytes, batch.crosses_bus)));
+  }
+  if (!batch.paged) return {};
   ++kernels_;
-  return lane.stream->CopyPieces({batch.table, batch.pieces}, batch.piece_bytes);
+  return lane.stream->CopyPages(*batch.paged, ChooseCopyGrid(CountPieces(*batch.paged),
+                                                             batch.paged->size, batch.crosses_bus));
 }
 
 bool StreamPool::Reap() {

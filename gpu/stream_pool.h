@@ -12,13 +12,14 @@
 #include <gdrpc/butil/ring.h>
 #include <gdrpc/gpu/copy_plan.h>
 #include <gdrpc/gpu/gpu.h>
+#include <gdrpc/gpu/poll_pacer.h>
 
 namespace gdrpc {
 
-// Carries out one GPU's copies and flushes on a thread of its own, which sleeps when idle. Internal
-// and thread-safe.
+// Carries out one GPU's copies and flushes on a thread of its own, which polls while work keeps
+// coming and sleeps when idle. Internal and thread-safe.
 //
-// A copy runs as bounded batches, each on a lane: a stream with its own table and bounce buffer.
+// A copy runs as bounded batches, each on a lane: a stream with its own tables and bounce buffer.
 // Copies take turns batch by batch, and small and large ones each leave lanes free for the other.
 class StreamPool {
  public:
@@ -57,22 +58,28 @@ class StreamPool {
     std::unique_ptr<RegionMemory> memory;  // Allocated on first use.
     Job* job = nullptr;
   };
+  struct Request {
+    IOBuf destination;
+    IOBuf source;
+    MemorySpace::Done done;
+  };
   struct Inbox {
-    std::vector<Job*> jobs;
+    std::vector<Request> copies;
     std::vector<MemorySpace::Done> flushes;
     std::vector<std::pair<RelayBuffer*, Status>> relayed;
 
-    bool empty() const { return jobs.empty() && flushes.empty() && relayed.empty(); }
+    bool empty() const { return copies.empty() && flushes.empty() && relayed.empty(); }
   };
 
-  explicit StreamPool(Gpu& gpu) : gpu_(gpu) {}
+  explicit StreamPool(Gpu& gpu);
 
   template <typename F>
   void Post(size_t new_operations, F add);
 
   void ThreadMain();
+  bool Exchange(Inbox& taken);
   void Accept(Inbox& inbox);
-  void Admit(Job* job);
+  void Admit(Request& request);
   bool Reap();
   Job* TakeTurn(JobQueue& queue);
   bool SubmitNext(JobQueue& queue);
@@ -83,8 +90,7 @@ class StreamPool {
 
   Gpu& gpu_;
 
-  std::mutex mutex_;
-  std::condition_variable wake_;
+  PollPacer pacer_;  // Its lock guards the next four.
   std::condition_variable drained_;
   Inbox inbox_;
   size_t unfinished_ = 0;
@@ -94,6 +100,7 @@ class StreamPool {
   std::unique_ptr<RegionMemory> lane_memory_;
   std::array<Lane, kLanes> lanes_;
   std::array<RelayBuffer, kRelayBuffers> relay_buffers_;
+  std::vector<std::unique_ptr<Job>> spare_jobs_;
   JobQueue small_;
   JobQueue large_;
   JobQueue relays_;

@@ -1,6 +1,5 @@
 #include <gdrpc/butil/error.h>
 #include <gdrpc/butil/worker_pool.h>
-#include <gdrpc/gpu/poll_pacer.h>
 #include <gdrpc/gpu/stream_watcher.h>
 
 namespace gdrpc {
@@ -13,49 +12,44 @@ Status Stopping() {
 }  // namespace
 
 Status StreamWatcher::Watch(std::unique_ptr<StreamMark> mark, MemorySpace::Done done) {
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock = pacer_.Lock();
   if (stopping_) return Stopping();
   if (!thread_.joinable()) {
     GDRPC_ASSIGN_OR_RETURN(thread_, StartThread("gdrpc-streams", [this] { ThreadMain(); }));
   }
   inbox_.push_back({std::move(mark), std::move(done)});
-  wake_.notify_one();
+  pacer_.Ring();
   return {};
 }
 
 void StreamWatcher::Stop() {
   const std::lock_guard only_one(joining_);
   {
-    const std::lock_guard lock(mutex_);
+    const std::unique_lock lock = pacer_.Lock();
     stopping_ = true;
+    pacer_.Ring();
   }
-  wake_.notify_one();
   if (thread_.joinable()) thread_.join();
 }
 
 void StreamWatcher::ThreadMain() {
-  PollPacer pacer;
-  std::unique_lock lock(mutex_);
   for (;;) {
-    bool progress = !inbox_.empty();
-    for (Watched& watched : inbox_) {
-      const uint64_t stream = watched.mark->stream_id();
-      queues_[stream].Push(std::move(watched));
+    const bool rung = pacer_.rung();
+    if (rung) {
+      const std::unique_lock lock = pacer_.Answer();
+      for (Watched& watched : inbox_) {
+        const uint64_t stream = watched.mark->stream_id();
+        queues_[stream].Push(std::move(watched));
+      }
+      inbox_.clear();
+      if (stopping_) break;
     }
-    inbox_.clear();
-    if (stopping_) break;
-    lock.unlock();
-    progress |= Poll();
-    lock.lock();
-    if (progress || !inbox_.empty() || stopping_) {
-      pacer.Reset();
-    } else if (queues_.empty()) {
-      wake_.wait(lock);
+    if (Poll() || rung) {
+      pacer_.Reset();
     } else {
-      pacer.Pause(lock, wake_);
+      pacer_.Pause(/*polling=*/!queues_.empty());
     }
   }
-  lock.unlock();
   for (auto& [stream, queue] : queues_) {
     while (!queue.empty()) queue.Pop().done(Stopping());
   }

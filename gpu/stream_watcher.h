@@ -1,6 +1,6 @@
 #pragma once
 
-#include <condition_variable>
+#include <chrono>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -9,6 +9,7 @@
 
 #include <gdrpc/butil/ring.h>
 #include <gdrpc/gpu/device_backend.h>
+#include <gdrpc/gpu/poll_pacer.h>
 
 namespace gdrpc {
 
@@ -35,8 +36,7 @@ class StreamWatcher {
   bool Poll();
 
   std::mutex joining_;
-  std::mutex mutex_;
-  std::condition_variable wake_;
+  PollPacer pacer_{std::chrono::microseconds(500)};  // Its lock guards the next three.
   std::vector<Watched> inbox_;
   bool stopping_ = false;
   std::thread thread_;

@@ -145,6 +145,24 @@ TEST(PoolTest, AllocatingAndFreeingUseNoHeapOnceWarm) {
   for (int round = 0; round < 20; ++round) ASSERT_EQ(heap_allocations_in_a_round(), 0);
 }
 
+// Between pinned blocks the device has nothing to do, so this counts only the hand-off.
+TEST(StreamPoolTest, AJobUsesNoHeapOnceWarm) {
+  GpuSet gpus({.backend = GpuBackend::kEmulated});
+  Gpu& gpu = *Must(gpus.Open(0));
+  const IOBuf to = Must(gpu.pinned_pool().Allocate(64));
+  const IOBuf from = Must(gpu.pinned_pool().Allocate(64));
+  const auto allocations_of_both_threads = [&](int jobs) {
+    size_t theirs = 0;
+    for (int i = 0; i < jobs; ++i) {
+      gpu.Copy(to, from, [&](const Status&) { theirs = HeapAllocationsOfThread(); });
+      gpu.Drain();
+    }
+    return theirs + HeapAllocationsOfThread();
+  };
+  const size_t warm = allocations_of_both_threads(100);
+  EXPECT_EQ(allocations_of_both_threads(100), warm);
+}
+
 TEST(PoolTest, IdleRegionsAreReleasedWhenTheDeviceIsFull) {
   GpuSet gpus({.backend = GpuBackend::kEmulated,
                .emulated_memory = 8 * kMiB,
@@ -201,8 +219,8 @@ TEST(KernelTest, IsRightForEveryAlignmentAndLength) {
       const char* from = source + base + pair % 16;
       std::memset(to, 0, size);
       const CopyPiece piece{reinterpret_cast<uint64_t>(to), reinterpret_cast<uint64_t>(from), size};
-      const uint32_t group = ChooseCopyGrid(1, size << pair % 3).group;
-      CheckedMemory memory{piece};
+      const uint32_t group = ChooseCopyGrid(1, size << pair % 3, false).group;
+      CheckedMemory memory;
       for (uint32_t rank = 0; rank < group; ++rank) CopyShare(memory, piece, rank, group);
       ASSERT_TRUE(memory.faults == 0 && memory.bytes_stored == size &&
                   std::memcmp(to, from, size) == 0)

@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include <gdrpc/butil/iobuf_copy.h>
+#include <gdrpc/butil/segment_cursor.h>
 #include <gdrpc/gpu/emulated_device.h>
 #include <gdrpc/test/gpu/device_fixture.h>
 
@@ -33,6 +34,41 @@ struct Paged {
 
   IOBuf list;
   std::vector<size_t> offsets;  // Of each piece.
+};
+
+// A page list over one pool block, which stands for several allocations.
+struct Layered {
+  struct Shape {
+    size_t allocations, pages, pieces, piece_size, gap;
+  };
+
+  Layered(Pool& pool, Shape shape, int seed) {
+    const size_t stride = shape.piece_size + shape.gap;
+    const size_t allocation = shape.pages * shape.pieces * stride;
+    bytes = RandomBytes(shape.allocations * allocation, seed);
+    memory = Filled(pool, bytes);
+    list = Paged(memory, shape.pages, shape.piece_size, shape.pieces, stride, seed).list;
+    Block& block = *IOBufAccess::Refs(list)[0].block;
+    auto& layout = const_cast<PageLayout&>(*block.pages);
+    for (size_t i = shape.allocations - 1; i != 0; --i) {
+      layout.allocations.push_back({layout.allocations[0].base + i * allocation, nullptr});
+    }
+    block.AddReference();
+    list = IOBufAccess::Wrap(&block, 0, block.capacity = layout.size());
+  }
+
+  // Calls `visit` with each run of `bytes` that a slice of the list or of the memory stands for.
+  template <typename F>
+  void ForEachRun(const IOBuf& slice, F visit) {
+    for (SegmentCursor cursor(slice); !cursor.done();) {
+      const Segment segment = cursor.Next();
+      visit(&bytes[segment.data - static_cast<std::byte*>(memory.part(0).data)], segment.size);
+    }
+  }
+
+  std::string bytes;
+  IOBuf memory;
+  IOBuf list;
 };
 
 // Copies between two page lists, and checks the pieces and the gaps between them.
@@ -99,6 +135,58 @@ TEST_P(CopyTest, PageListsMoveInEveryDirection) {
 
 TEST_P(CopyTest, LongPageListsSpanBatches) {
   CheckPages(gpu_->device_pool(), gpu_->device_pool(), 81920, 64, 1, 0);
+  // These end at the limit for the bus, and at that for allocations, in the middle of a page.
+  for (const Layered::Shape shape : {Layered::Shape{3, 700, 3, 3000, 8}, {2500, 3, 2, 40, 8}}) {
+    const Layered to(gpu_->device_pool(), shape, 1);
+    const Layered from(gpu_->pinned_pool(), shape, 2);
+    const IOBuf source = from.list.slice(7, SIZE_MAX);
+    ASSERT_OK(Copy(to.list.slice(7, SIZE_MAX), source));
+    EXPECT_TRUE(Holds(to.list.slice(7, SIZE_MAX), Must(source.to_string())));
+  }
+}
+
+// Slices that start and end anywhere, of lists whose pieces match, divide each other or do not.
+TEST_P(CopyTest, TheGpuExpandsSlicesOfListsOverManyAllocations) {
+  const Layered::Shape shapes[] = {{7, 100, 1, 4096, 0}, {3, 120, 8, 256, 48}, {2, 5000, 1, 96, 0},
+                                   {1500, 2, 1, 512, 3}, {1, 6, 1, 196608, 0}, {5, 90, 3, 333, 1}};
+  std::mt19937 random(1);
+  for (int round = 1; round <= 24; ++round) {
+    SCOPED_TRACE(round);
+    const auto pool = [&](int turn) -> Pool& {
+      return round % 5 == turn ? gpu_->pinned_pool() : gpu_->device_pool();
+    };
+    const size_t shape = random() % std::size(shapes);
+    Layered to(pool(0), shapes[shape], round);
+    Layered from(pool(1), shapes[round % 2 == 0 ? shape : random() % std::size(shapes)], round % 7);
+    const IOBuf& target = round % 4 == 1 ? to.memory : to.list;
+    const IOBuf& origin = round % 4 == 3 ? from.memory : from.list;
+    const size_t to_start = random() % 200000;
+    const size_t from_start = round % 3 == 0 ? random() % 200000 : to_start + random() % 3 * 2048;
+    const size_t size =
+        std::min(target.size() - to_start, origin.size() - from_start) - random() % 5000;
+    // A short part in front, so that the list does not start a batch.
+    IOBuf destination = target.slice(to_start, size);
+    IOBuf source = from.memory.slice(0, round % 6 * 10);
+    source.append(origin.slice(from_start + source.size(), size - source.size()));
+    ASSERT_OK(Copy(destination, source));
+
+    std::string moved;
+    from.ForEachRun(source, [&](const char* run, size_t length) { moved.append(run, length); });
+    size_t done = 0;
+    to.ForEachRun(destination,
+                  [&](char* run, size_t length) { done += moved.copy(run, length, done); });
+    ASSERT_TRUE(Holds(to.memory, to.bytes));
+  }
+}
+
+// Listed piece by piece, these would take ten.
+TEST_P(CopyTest, TheLayersOfACacheAreOneKernel) {
+  const Layered to(gpu_->device_pool(), {80, 1024, 1, 32, 0}, 1);
+  const Layered from(gpu_->device_pool(), {80, 1024, 1, 32, 0}, 2);
+  const uint64_t before = gpu_->counters().kernels;
+  ASSERT_OK(Copy(to.list, from.list));
+  EXPECT_EQ(gpu_->counters().kernels, before + 1);
+  EXPECT_TRUE(Holds(to.list, Must(from.list.to_string())));
 }
 
 TEST_P(CopyTest, AListIsOneKernelAndNeighboursAreOneCopy) {

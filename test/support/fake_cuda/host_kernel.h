@@ -1,6 +1,6 @@
 #pragma once
 
-// Runs the copy kernel's own body on the CPU, thread by thread.
+// Runs the copy kernels' own body on the CPU, thread by thread.
 
 #include <cstring>
 
@@ -32,6 +32,7 @@ struct CheckedMemory {
     bytes_stored += sizeof(T);
   }
 
+  void Begin(CopyPiece next) { piece = next; }
   CopyVector LoadVector(uint64_t address) { return Load<CopyVector>(address); }
   uint8_t LoadByte(uint64_t address) { return Load<uint8_t>(address); }
   void StoreVector(uint64_t address, CopyVector value) { Store(address, value); }
@@ -42,16 +43,20 @@ struct CheckedMemory {
   size_t bytes_stored = 0;
 };
 
-inline CheckedMemory RunCopyKernel(const CopyPiece* table, uint32_t count, CopyGrid grid) {
+// `Pieces` gives addresses that the CPU can use.
+template <typename Pieces>
+CheckedMemory RunCopyKernel(const Pieces& pieces, CopyGrid grid) {
   CheckedMemory memory;
   for (uint32_t block = 0; block < grid.blocks; ++block) {
     CopyBlockState state{};
-    for (uint32_t thread = 0; thread < kCopyBlockThreads; ++thread) {
-      FetchPieces(state, table, count, grid.group, block, thread);
-    }
-    for (uint32_t thread = 0; thread < kCopyBlockThreads; ++thread) {
-      memory.piece = state.pieces[thread / grid.group];
-      MovePieces(memory, state, grid.group, thread);
+    for (uint32_t first = block * grid.per_block; first < grid.pieces;
+         first += grid.blocks * grid.per_block) {
+      for (uint32_t thread = 0; thread < kCopyBlockThreads; ++thread) {
+        FetchPieces(state, pieces, grid, first, thread);
+      }
+      for (uint32_t thread = 0; thread < kCopyBlockThreads; ++thread) {
+        MovePieces(memory, state, grid, first, thread);
+      }
     }
   }
   return memory;

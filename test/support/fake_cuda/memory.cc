@@ -93,8 +93,8 @@ Range Remove(CUdeviceptr address) {
   REQUIRE(Current() != nullptr && state->ranges.contains(address));
   const Range range = state->ranges.extract(address).mapped();
   if (range.kind != Kind::kPinned) {
-    mmap(FromCuda(address + kArena), range.size, PROT_READ | PROT_WRITE,
-         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+    REQUIRE(mmap(FromCuda(address + kArena), range.size, PROT_READ | PROT_WRITE,
+                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) != MAP_FAILED);
   }
   return range;
 }

@@ -17,11 +17,10 @@ struct CUevent_st {
 };
 struct CUfunc_st {
   CUcontext context;
-  bool copies;
+  std::string_view name;
 };
 struct CUmod_st {
-  CUfunc_st copy;
-  CUfunc_st delay;
+  CUfunc_st functions[3];
 };
 
 namespace gdrpc::fake_cuda {
@@ -71,19 +70,45 @@ CUresult Fill(CUdeviceptr to, unsigned char value, size_t size, CUstream stream)
   });
 }
 
-void RunCopy(CUdeviceptr table, uint32_t count, CopyGrid grid, int ordinal) {
-  const auto* first =
-      static_cast<CopyPiece*>(MustResolve(table, count * sizeof(CopyPiece), ordinal, false));
-  std::vector<CopyPiece> pieces(first, first + count);
-  size_t bytes = 0;
-  for (CopyPiece& piece : pieces) {
-    REQUIRE(piece.size <= kMaxPieceSize);
-    piece.to = ToCuda(MustResolve(piece.to, piece.size, ordinal, true));
-    piece.from = ToCuda(MustResolve(piece.from, piece.size, ordinal, false));
-    bytes += piece.size;
+void CheckTables(const PieceTable& table, CopyGrid grid, int ordinal) {
+  MustResolve(ToCuda(table.pieces), grid.pieces * sizeof(CopyPiece), ordinal, false);
+}
+
+void CheckTables(const PagedCopy& copy, CopyGrid, int ordinal) {
+  for (const uint64_t* table : {copy.to.bases, copy.to.pages, copy.from.bases, copy.from.pages}) {
+    if (table != nullptr) MustResolve(ToCuda(table), sizeof(*table), ordinal, false);
   }
-  const test::CheckedMemory memory = test::RunCopyKernel(pieces.data(), count, grid);
-  REQUIRE(memory.faults == 0 && memory.bytes_stored == bytes);
+}
+
+// The same pieces, where the CPU finds them.
+template <typename Pieces>
+struct Resolved {
+  CopyPiece Piece(uint32_t index) const {
+    const auto [to, from, size] = pieces.Piece(index);
+    REQUIRE(size != 0 && size <= kMaxPieceSize);
+    bytes += size;
+    return {ToCuda(MustResolve(to, size, ordinal, true)),
+            ToCuda(MustResolve(from, size, ordinal, false)), size};
+  }
+
+  Pieces pieces;
+  int ordinal;
+  mutable size_t bytes = 0;
+};
+
+template <typename Pieces>
+void RunCopy(const Resolved<Pieces>& resolved, CopyGrid grid) {
+  CheckTables(resolved.pieces, grid, resolved.ordinal);
+  const test::CheckedMemory memory = test::RunCopyKernel(resolved, grid);
+  REQUIRE(memory.faults == 0 && memory.bytes_stored == resolved.bytes);
+}
+
+template <typename Pieces>
+CUresult QueueCopy(CUstream stream, unsigned blocks, void** arguments) {
+  const Resolved<Pieces> resolved{*static_cast<Pieces*>(arguments[0]), Current()->ordinal};
+  const CopyGrid grid = *static_cast<CopyGrid*>(arguments[1]);
+  REQUIRE(grid.blocks == blocks && grid.per_block <= kCopyBlockThreads);
+  return Queue(stream, [=] { RunCopy(resolved, grid); });
 }
 
 CUresult Launch(CUfunction kernel, unsigned blocks, unsigned grid_y, unsigned grid_z,
@@ -91,28 +116,30 @@ CUresult Launch(CUfunction kernel, unsigned blocks, unsigned grid_y, unsigned gr
                 CUstream stream, void** arguments, void** extra) {
   REQUIRE(kernel->context == Current() && blocks != 0 && shared == 0 && extra == nullptr);
   REQUIRE(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1);
-  const uint64_t first = *static_cast<uint64_t*>(arguments[0]);
-  if (!kernel->copies) {
-    return Queue(stream, [=] { std::this_thread::sleep_for(std::chrono::nanoseconds(first)); });
+  if (kernel->name == "gdrpc_delay") {
+    const std::chrono::nanoseconds duration(*static_cast<uint64_t*>(arguments[0]));
+    return Queue(stream, [=] { std::this_thread::sleep_for(duration); });
   }
   REQUIRE(threads == kCopyBlockThreads);
-  const uint32_t count = *static_cast<uint32_t*>(arguments[1]);
-  const CopyGrid grid{blocks, *static_cast<uint32_t*>(arguments[2])};
-  return Queue(stream, [=, ordinal = Current()->ordinal] { RunCopy(first, count, grid, ordinal); });
+  return kernel->name == "gdrpc_copy_pages" ? QueueCopy<PagedCopy>(stream, blocks, arguments)
+                                            : QueueCopy<PieceTable>(stream, blocks, arguments);
 }
 
 CUresult LoadModule(CUmodule* module, const void* image) {
   constexpr uint32_t kFatbinMagic = 0xba55ed50;
   REQUIRE(ToCuda(image) % 8 == 0 && std::memcmp(image, &kFatbinMagic, 4) == 0);
-  *module = new CUmod_st{{Current(), true}, {Current(), false}};
+  *module = new CUmod_st{{{Current(), "gdrpc_copy_pieces"},
+                          {Current(), "gdrpc_copy_pages"},
+                          {Current(), "gdrpc_delay"}}};
   return CUDA_SUCCESS;
 }
 
 CUresult GetFunction(CUfunction* function, CUmodule module, const char* name) {
-  const bool copies = std::strcmp(name, "gdrpc_copy_pieces") == 0;
-  REQUIRE(copies || std::strcmp(name, "gdrpc_delay") == 0);
-  *function = copies ? &module->copy : &module->delay;
-  return CUDA_SUCCESS;
+  for (CUfunc_st& one : module->functions) {
+    *function = &one;
+    if (one.name == name) return CUDA_SUCCESS;
+  }
+  return CUDA_ERROR_NOT_FOUND;
 }
 
 template <typename T>
