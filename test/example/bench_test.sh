@@ -15,8 +15,9 @@ bench() { "$tools/run" "$build" "${quick[@]}" "$@" >"$out" 2>"$err"; }
 report() { jq -e "$1" "$scratch/bench.json" >/dev/null || fail "the report does not satisfy: $1"; }
 
 test_MeasuresEverySection() {
-  bench --sections=echo,untuned,jobs,beside,growth --transports=tcp || fail "status $?"
+  bench --sections=echo,untuned,jobs,beside,growth || fail "status $?"
   printed '^tcp 1 MiB bandwidth +GB/s +[0-9.]+ .* at least 0.9 x ceiling: (met|MISSED)'
+  printed '^shm 32 MiB one way, heap to heap +GB/s +[0-9.]+ '
   printed '^tcp 64 B round trip .* at most 1.15 x UCX: not measured'
   report '.failures == [] and (.facts | has("machine") and has("network"))'
   report '[.rows[].section] | unique == ["beside", "echo", "growth", "jobs", "untuned"]'

@@ -49,10 +49,13 @@ test_OddShapes() {
   done
 }
 
-# Each layer is written 30 ms after its reply is given, so bytes read too early would be wrong.
+# A device writes each layer 30 ms after its reply is given, so bytes read too early would be wrong.
 test_WaitsForSlowCompute() {
-  for memory in host emulated; do
-    succeeds kv_transfer "${small[@]}" --memory=$memory --compute=30ms --rounds=2 --json
+  local memory transport
+  for path in host,shm emulated,shm emulated,tcp; do
+    IFS=, read -r memory transport <<<"$path"
+    succeeds kv_transfer "${small[@]}" --memory="$memory" --transport="$transport" --compute=30ms \
+      --rounds=2 --json
     json '.seconds >= 2 * 6 * 0.03'
   done
 }

@@ -56,15 +56,17 @@ test_ServerExitsCleanlyOnSignals() {
 }
 
 # Whether or not CUDA is built in, and with few descriptors.
-test_ServesTcpWithNoDriverAndNoNic() {
+test_ServesWithNoDriverAndNoNic() {
   needs_no_nic
   [[ ! -e /dev/nvidiactl ]] || skip "this host has a GPU driver"
   for limit in "$(ulimit -n)" 256; do
     ulimit -n "$limit"
     serve
-    client echo_client --size=1M --count=3
-    printed '^path: tcp host$'
-    client throughput --size=64 --depth=512 --seconds=0.05
+    for transport in auto tcp; do
+      client echo_client --transport=$transport --size=1M --count=3
+      printed "^path: ${transport/auto/shm} host$"
+      client throughput --transport=$transport --size=64 --depth=512 --seconds=0.05
+    done
     stop
   done
 }

@@ -26,7 +26,7 @@ ucx_for() {
   local key="${ucx_here[*]} $*" legs=1 count
   [[ $2 != *_lat ]] || legs=2
   for _ in 1 2 3; do
-    count=${ucx_counts[$key]:-$(((64 << 20) / ($3 + 16384) + 1))}
+    count=${ucx_counts[$key]:-$(((16 << 20) / ($3 + 65536) + 2))}
     ucx_run "$2" "$3" "$count" >"$scratch/ucx.json" || return
     ucx_counts[$key]=$(jq -e "$1 * 1e6 / $legs / .us_per_iteration + 4 | floor" \
       "$scratch/ucx.json") || return

@@ -29,13 +29,13 @@ show_jobs() {
   show_program weight_sync "${both[@]}" --receivers=2 --scale="$4"
 }
 
-showed_gpudirect() { grep -q gpudirect "$scratch/shown"; }
+showed() { grep -q "^path: $1" "$scratch/shown"; }
 
 if [[ ${2-} == --in-softroce ]]; then
   show rdma host 64 100
   show rdma host 1M 4
   show rdma emulated 4M 4
-  showed_gpudirect || die "the device attachments did not take the gpudirect path"
+  showed 'rdma gpudirect' || die "the device attachments did not take the gpudirect path"
   show_jobs rdma emulated 64 4096
   exit
 fi
@@ -48,6 +48,14 @@ else
   tail -n 1 "$scratch/server.err"
 fi
 
+step "One host, with no configuration: shared memory, then $device"
+show auto host 64 1000
+show auto host 16M 8
+showed 'shm host' || die "two local processes did not take the shm path"
+show auto "$memory" 16M 8
+showed 'shm gpudirect' || die "the device attachments did not take the shm gpudirect path"
+show_jobs auto "$memory" 1024 256
+
 step "TCP: host memory, then $device"
 show tcp host 64 1000
 show tcp host 1M 100
@@ -58,7 +66,7 @@ if with_echo_server "$bin" rdma host echo_client --count=1 &>"$scratch/probe"; t
   step "RDMA on this machine's own NIC"
   show rdma host 64 1000
   show rdma host 1M 100
-  if [[ $memory == cuda ]] && show rdma cuda 16M 8 && showed_gpudirect; then
+  if [[ $memory == cuda ]] && show rdma cuda 16M 8 && showed 'rdma gpudirect'; then
     show_jobs rdma cuda 1024 256
     step "Every byte was checked. RDMA and gpudirect ran on this machine's NIC and GPU."
     exit
