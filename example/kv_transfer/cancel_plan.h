@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cmath>
 #include <cstddef>
 #include <random>
@@ -23,6 +24,9 @@ struct CancelPoint {
 
   When when = kNever;
   size_t bytes = 0;
+  // A layer that moves as one chunk, as between GPUs on shm, reports nothing until it is over. For
+  // kOnceMoved, the call is then cancelled this long after the grant, to race the copy.
+  std::chrono::nanoseconds delay{};
 };
 
 // One point for each layer. Three in four of the cancels come after the transfer has begun.
@@ -38,8 +42,11 @@ inline std::vector<CancelPoint> PlanCancels(const Job& job, double fraction,
     const CancelPoint::When when = kTurns[i % kTurns.size()];
     // Within the first half, so that more bytes are still on their way.
     const size_t latest = job.layer_size() / (when == CancelPoint::kOnceMoved ? 2 : 1);
-    points[layers[i]] = {
-        when, std::uniform_int_distribution<size_t>(1, std::max<size_t>(latest, 1))(random)};
+    CancelPoint& point = points[layers[i]];
+    point.when = when;
+    point.bytes = std::uniform_int_distribution<size_t>(1, std::max<size_t>(latest, 1))(random);
+    // From about a round trip to about an emulated copy.
+    point.delay = std::chrono::microseconds(20 << std::uniform_int_distribution(0, 7)(random));
   }
   return points;
 }

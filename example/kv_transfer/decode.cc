@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include <gdrpc/example/kv_transfer/cancel_plan.h>
+#include <gdrpc/example/kv_transfer/cancel_timer.h>
 #include <gdrpc/example/kv_transfer/decode.h>
 #include <gdrpc/example/kv_transfer/kv.pb.h>
 #include <gdrpc/example/own_memory.h>
@@ -28,9 +29,13 @@ Status CheckPage(const uint8_t* found, std::span<const uint8_t> expected, size_t
 
 // One layer's call.
 struct Fetch {
+  ~Fetch() { timer.Stop(); }
+
   size_t layer = 0;
-  bool cancelled = false;  // So the layer is fetched again, into the spare pages.
-  Progress progress;       // The event loop's, until the call ends.
+  bool cancelled = false;             // So the layer is fetched again, into the spare pages.
+  Progress progress;                  // The event loop's, until the call ends.
+  bool cancelled_unreported = false;  // The cancelled call reported no landed bytes.
+  CancelTimer timer;
   Controller call;
 };
 
@@ -42,7 +47,7 @@ class Decode {
   Status SetUp(const Node& node) {
     GDRPC_ASSIGN_OR_RETURN(cache_, OwnMemory::Allocate(node, std::vector(job_.layers, capacity())));
     GDRPC_ASSIGN_OR_RETURN(consumed_,
-                           OwnMemory::Allocate(node, std::vector(job_.layers, job_.page_size)));
+                           OwnMemory::Allocate(node, std::vector(job_.layers, 2 * job_.page_size)));
     GDRPC_ASSIGN_OR_RETURN(registration_, node.runtime->Register(cache_.ranges()));
     GDRPC_ASSIGN_OR_RETURN(stream_, ComputeStream::Create(node));
     return {};
@@ -65,6 +70,7 @@ class Decode {
     for (size_t landed = 0; landed < job_.layers;) {
       const Completion ended = *ended_.Next();
       Fetch& fetch = *static_cast<Fetch*>(ended.tag);
+      fetch.timer.Stop();
       result->paths.Add(fetch.call);
       if (ended.status.ok()) {
         ++landed;
@@ -81,7 +87,7 @@ class Decode {
     }
     result->transfer_time += Clock::now() - start;
 
-    for (const Fetch& fetch : fetches) GDRPC_RETURN_IF_ERROR(Check(fetch));
+    for (const Fetch& fetch : fetches) GDRPC_RETURN_IF_ERROR(Check(fetch, result));
     ++result->rounds;
     return {};
   }
@@ -122,7 +128,9 @@ class Decode {
     fetch.call.receive_into(std::move(pages));
     stream_.Precede(fetch.call);
     fetch.call.set_timeout(timeout_);
+    if (point.when == CancelPoint::kOnceMoved) fetch.timer.Start(fetch.call, point.delay);
     fetch.call.set_on_progress([&fetch, point](const Progress& progress) {
+      if (fetch.progress.granted == 0 && progress.granted == progress.size) fetch.timer.Arm();
       fetch.progress = progress;
       if (point.ReachedBy(progress)) fetch.call.Cancel();
     });
@@ -142,6 +150,9 @@ class Decode {
 
   // The call has ended, so its pages are ours again, whatever was on its way to them.
   Status ReusePagesAndRefetch(Fetch& fetch) {
+    fetch.cancelled_unreported = fetch.progress.moved == 0;
+    GDRPC_RETURN_IF_ERROR(stream_.Copy(consumed_.data(fetch.layer) + job_.page_size,
+                                       Page(fetch.layer, PageIds(false).front()), job_.page_size));
     for (const uint32_t id : PageIds(false)) {
       GDRPC_RETURN_IF_ERROR(stream_.Fill(Page(fetch.layer, id), kReused, job_.page_size));
     }
@@ -150,14 +161,18 @@ class Decode {
   }
 
   // Finds the pages by their addresses, so that it does not rest on the page lists that it checks.
-  Status Check(const Fetch& fetch) {
+  Status Check(const Fetch& fetch, DecodeResult* result) {
     const size_t layer = fetch.layer;
     const size_t size = job_.page_size;
     GDRPC_ASSIGN_OR_RETURN(const std::vector<uint8_t> contents, LayerContents(job_, layer));
-    std::vector<uint8_t> found(capacity() + size);
+    std::vector<uint8_t> found(capacity() + 2 * size);
     GDRPC_RETURN_IF_ERROR(stream_.Copy(found.data(), cache_.data(layer), capacity()));
-    GDRPC_RETURN_IF_ERROR(stream_.Copy(&found[capacity()], consumed_.data(layer), size));
+    GDRPC_RETURN_IF_ERROR(stream_.Copy(&found[capacity()], consumed_.data(layer), 2 * size));
     GDRPC_RETURN_IF_ERROR(stream_.Synchronize());
+    if (fetch.cancelled_unreported &&
+        std::memcmp(&found[capacity() + size], contents.data(), size) == 0) {
+      ++result->cancelled_in_copy;
+    }
 
     const std::span<const uint32_t> fetched = PageIds(fetch.cancelled);
     for (size_t page = 0; page < job_.pages; ++page) {
@@ -180,7 +195,8 @@ class Decode {
   std::chrono::nanoseconds timeout_{};
   std::vector<uint32_t> page_ids_;  // The same in every layer.
   OwnMemory cache_;
-  OwnMemory consumed_;  // What Consume read from each layer.
+  OwnMemory
+      consumed_;  // For each layer: what Consume read, and the first page of a cancelled call.
   Registration registration_;
   ComputeStream stream_;
 };

@@ -25,6 +25,7 @@ struct DecodeResult {
   size_t cancelled = 0;
   size_t cancelled_mid_transfer = 0;  // After a grant.
   size_t cancelled_after_bytes = 0;   // After some bytes had landed.
+  size_t cancelled_in_copy = 0;       // None were reported, but the first page was written.
   PathSummary paths;
 };
 

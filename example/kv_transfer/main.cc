@@ -73,8 +73,9 @@ void Report(const Node& node, const Job& job, const DecodeResult& result) {
   PrintLine(fmt::format(
       "fetched {} x {} layers x {} pages of {} into {} memory, every byte checked", result.rounds,
       job.layers, job.pages, FormatSize(job.page_size), node.memory_name));
-  PrintLine(fmt::format("cancelled {} calls, {} in mid-transfer, and reused their pages at once",
-                        result.cancelled, result.cancelled_mid_transfer));
+  PrintLine(fmt::format(
+      "cancelled {} calls, {} in mid-transfer, {} during a copy, and reused their pages at once",
+      result.cancelled, result.cancelled_mid_transfer, result.cancelled_in_copy));
   PrintLine(fmt::format("{} in {:.3f} s: {:.3g} GB/s", FormatSize(bytes), seconds, gb_per_s));
   PrintLine(fmt::format("path: {}\nstaged bytes: {}", path, result.paths.staged_bytes()));
   if (!FLAGS_json) return;
@@ -86,6 +87,7 @@ void Report(const Node& node, const Job& job, const DecodeResult& result) {
                                           {"cancelled", result.cancelled},
                                           {"cancelled_mid_transfer", result.cancelled_mid_transfer},
                                           {"cancelled_after_bytes", result.cancelled_after_bytes},
+                                          {"cancelled_in_copy", result.cancelled_in_copy},
                                           {"staged_bytes", result.paths.staged_bytes()}};
   PrintLine(figures.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
 }

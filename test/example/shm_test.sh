@@ -60,12 +60,20 @@ test_HeapMemoryIsStagedAndSaysWhy() {
   json '(.path | test("^shm staged \\(.+\\)$")) and .staged_bytes > 0'
 }
 
+# Timers make these cancels, so a run may have none.
+cancels_during_a_device_copy() {
+  succeeds kv_transfer --transport=shm --memory=emulated --cancel=1 --seed=$((++seed)) --json
+  tail -n 1 "$out" | jq -e '.cancelled_in_copy > 0' >/dev/null
+}
+
 test_CancelsRaceTheCopy() {
+  local seed=0
   for memory in --memory=host --memory=emulated --heap; do
     succeeds kv_transfer --transport=shm $memory --layers=12 --pages=1024 --page_size=4K \
       --cancel=0.67 --rounds=3 --json
     json '.cancelled_mid_transfer >= 3 * 2'
   done
+  eventually cancels_during_a_device_copy
 }
 
 loopback_bytes() { awk '$1 == "lo:" { print $2 }' /proc/self/net/dev; }

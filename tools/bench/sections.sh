@@ -176,7 +176,7 @@ growth_in_connections() {
   for count in 10 100 1000; do
     ((count == 10 || count <= 1000 / shrink)) || break
     row "$transport call, $count connections" us "${targets[@]}"
-    gdrpc load -- --scenario=connections --connections=$count --depth=8 --seconds="$seconds"
+    gdrpc load -- --scenario=connections --connections=$count --depth=10 --seconds="$seconds"
     record gdrpc .us_per_call
     targets=("at most 1.5 x $transport call, 10 connections")
   done
@@ -217,8 +217,8 @@ growth_in_loops() {
 }
 
 section_growth() {
-  note "Calls are of 64 B, and 8 in flight go round the connections. Pages are of 4 KiB, shuffled." \
-    "Loops gain only where both ends have a core for each."
+  note "Calls are of 64 B, and 10 in flight go round the connections, never two on one. Pages" \
+    "are of 4 KiB, shuffled. Loops gain only where both ends have a core for each."
   growth_in_connections
   growth_in_pages
   growth_in_memory
