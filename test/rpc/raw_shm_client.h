@@ -88,7 +88,7 @@ class RawShmClient {
     return frame;
   }
 
-  bool closed() const { return (Events() & POLLHUP) != 0; }
+  bool closed() const { return (Events() & POLLRDHUP) != 0; }
   bool has_packet() const { return (Events() & POLLIN) != 0; }
 
  private:
@@ -100,7 +100,7 @@ class RawShmClient {
   }
 
   int Events() const {
-    pollfd state{socket_.get(), POLLIN};
+    pollfd state{socket_.get(), POLLIN | POLLRDHUP};
     poll(&state, 1, 0);
     return state.revents;
   }

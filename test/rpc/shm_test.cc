@@ -77,6 +77,19 @@ TEST_P(ShmTest, M12_AnIdleReceiverUnmapsWhatItsSenderDeregisters) {
   }
 }
 
+TEST_P(ShmTest, DeregisteringWaitsForTheReceiverAlsoAfterTheChannelHasClosed) {
+  Start();
+  const OwnMemory memory = Own(client(), kMiB, kDevice);
+  for (int round = 0; round < 20; ++round) {
+    Registration registration = Must(client().Register(memory.data, memory.size));
+    Controller call;
+    ASSERT_TRUE(Echoes(call, Fill(View(client(), memory), 2), 2));
+    channel() = Connect();
+    registration.Reset();
+    ASSERT_EQ(server_runtime().stats().mapped_bytes, 0);
+  }
+}
+
 TEST_P(ShmTest, AFrozenReceiverDelaysDeregisteringOnlyForTheGrace) {
   client_options.grace = 100ms;
   Start();

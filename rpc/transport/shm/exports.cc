@@ -23,7 +23,7 @@ constexpr size_t kMostRefusalsKept = 64;
 struct Exports::Address {
   const std::shared_ptr<Scheduler> loop;
   const Duration grace;
-  Exports* exports;  // For the loop. Null once closed.
+  Exports* exports;  // For the loop. Null once the peer maps nothing.
 };
 
 // Gives a region an id that no other ever has in this process, and reports its end.
@@ -84,11 +84,19 @@ Exports::Exports(Line& line)
           Address{line.context.environment.loop, line.context.environment.options().grace, this})),
       resend_([this] { Send(); }) {}
 
-void Exports::Close() {
-  address_->exports = nullptr;
+bool Exports::Close() {
+  closed_ = true;
   lifeline_.Cut();
   resend_.Stop();
-  jobs_.clear();
+  for (Job& job : std::exchange(jobs_, {})) {
+    if (job.hold != nullptr) Forget(job.id, std::move(job.hold));
+  }
+  return !leaving_.empty() || std::any_of(entries_.begin(), entries_.end(),
+                                          [](const auto& entry) { return !entry.second.counted; });
+}
+
+void Exports::OnAllUnmapped() {
+  address_->exports = nullptr;
   leaving_.clear();
 }
 
@@ -117,7 +125,7 @@ uint64_t Exports::IdOf(const Region& region) const {
 bool Exports::Offer(Region& region) {
   const Tag& tag = Tag::Of(region);
   const auto [entry, added] = entries_.try_emplace(tag.id);
-  if (!added || address_->exports == nullptr) return entry->second.state != Entry::State::kOffered;
+  if (!added || closed_) return entry->second.state != Entry::State::kOffered;
   tag.Add(address_);
   Job& job = jobs_.emplace_back(Job{tag.id, region.range(), region.location(), region.file()});
   if (job.location.on_device()) job.gpu = static_cast<Gpu*>(region.space())->shared_from_this();
@@ -172,7 +180,7 @@ void Exports::Send() {
   offer.set_size(job.piece->size);
   offer.set_handle(job.piece->handle);
   const Result<bool> sent =
-      SendPacket(line_.socket, offer.SerializeAsString(),
+      SendPacket(line_.socket->get(), offer.SerializeAsString(),
                  job.gpu != nullptr ? job.piece->fd.get() : job.file.file->get());
   if (!sent.ok()) return line_.fail(sent.status());
   job.sent = *sent;

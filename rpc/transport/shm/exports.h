@@ -26,7 +26,7 @@ namespace gdrpc::shm {
 class Exports {
  public:
   explicit Exports(Line& line);
-  ~Exports() { Close(); }
+  ~Exports() { OnAllUnmapped(); }
 
   // Offers the region unless that has been done, and returns whether the peer has answered.
   bool Offer(Region& region);
@@ -42,7 +42,10 @@ class Exports {
   void OnForgotten(uint64_t id) { leaving_.erase(id); }
   void OnReconsider();
 
-  void Close();
+  // Offers nothing more. Returns whether the peer may have memory mapped that must not be freed
+  // meanwhile. The end of such a region waits for OnAllUnmapped.
+  bool Close();
+  void OnAllUnmapped();
 
  private:
   class Tag;
@@ -82,6 +85,7 @@ class Exports {
   std::unordered_map<uint64_t, Hold> leaving_;
   std::set<std::string> refusals_;
   std::vector<std::weak_ptr<Deferred>> waiting_;
+  bool closed_ = false;
   Timer resend_;
   Lifeline lifeline_;
 };

@@ -1,5 +1,6 @@
+#include <sys/socket.h>
+
 #include <algorithm>
-#include <cstring>
 
 #include <gdrpc/butil/units.h>
 #include <gdrpc/gpu/device_backend.h>
@@ -28,7 +29,10 @@ Region* Import::ViewFrom(const MemorySpace* space) const {
 // Everything here may block, so it is for chores.
 class Imports::Mapped : public Import {
  public:
-  explicit Mapped(const Context& context) : gpus_(*context.gpus), total_(*context.mapped_bytes) {}
+  Mapped(const Context& context, std::shared_ptr<void> keeps_socket_open)
+      : gpus_(*context.gpus),
+        total_(*context.mapped_bytes),
+        keeps_socket_open_(std::move(keeps_socket_open)) {}
   ~Mapped() {
     views.clear();
     partial_.clear();
@@ -105,12 +109,18 @@ class Imports::Mapped : public Import {
 
   GpuSet& gpus_;
   std::atomic<uint64_t>& total_;
+  const std::shared_ptr<void> keeps_socket_open_;
   std::vector<std::shared_ptr<OnGpu>> partial_;
 };
 
+Imports::Imports(Line& line)
+    : line_(line), keeps_socket_open_(nullptr, [socket = line.socket](void*) {
+        shutdown(socket->get(), SHUT_WR);
+      }) {}
+
 std::shared_ptr<Imports::Mapped> Imports::NewMapped() const {
   Executor* chores = &line_.context.environment.services->chores();
-  return {new Mapped(line_.context),
+  return {new Mapped(line_.context, keeps_socket_open_),
           [chores](Mapped* last) { chores->Post([owner = std::unique_ptr<Mapped>(last)] {}); }};
 }
 
@@ -191,6 +201,7 @@ void Imports::Close() {
   lifeline_.Cut();
   complete_.clear();
   growing_.reset();
+  keeps_socket_open_.reset();
 }
 
 }  // namespace gdrpc::shm

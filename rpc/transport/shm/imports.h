@@ -27,7 +27,7 @@ struct Import {
 // The regions that one peer has offered and this end has mapped.
 class Imports {
  public:
-  explicit Imports(Line& line) : line_(line) {}
+  explicit Imports(Line& line);
 
   // A failure is the peer's breach of the protocol.
   Status OnOffer(Packet packet);
@@ -40,6 +40,7 @@ class Imports {
     if (gpus_at_refusal_) ReconsiderRefusals();
   }
 
+  // Once all is unmapped, the peer reads the end of the socket.
   void Close();
 
  private:
@@ -50,6 +51,7 @@ class Imports {
   void ReconsiderRefusals();
 
   Line& line_;
+  std::shared_ptr<void> keeps_socket_open_;  // Each region has a copy.
   std::unordered_map<uint64_t, std::shared_ptr<Mapped>> complete_;
   std::shared_ptr<Mapped> growing_;  // It awaits more pieces,
   uint64_t growing_id_ = 0;

@@ -7,6 +7,7 @@
 #include <functional>
 
 #include <gdrpc/butil/error.h>
+#include <gdrpc/butil/unique_fd.h>
 #include <gdrpc/rpc/bulk/environment.h>
 #include <gdrpc/rpc/wire/control.h>
 
@@ -45,7 +46,7 @@ struct Line {
   }
 
   const Context context;
-  const int socket;
+  const std::shared_ptr<const UniqueFd> socket;
   Deferred flush;
   // Fails the connection. Not from inside a method of the transport.
   const std::function<void(const Status&)> fail;

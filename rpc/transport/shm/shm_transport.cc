@@ -36,7 +36,7 @@ Result<std::unique_ptr<ShmTransport>> ShmTransport::Start(const shm::Context& co
                                                           shm::Segment segment, UniqueFd socket) {
   std::unique_ptr<ShmTransport> transport(
       new ShmTransport(context, loop, side, std::move(segment), std::move(socket)));
-  GDRPC_RETURN_IF_ERROR(loop.Watch(transport->socket_.get(), EPOLLIN, transport.get()));
+  GDRPC_RETURN_IF_ERROR(loop.Watch(transport->socket(), EPOLLIN, transport.get()));
   loop.StartPolling(transport.get());
   return transport;
 }
@@ -55,32 +55,42 @@ ShmTransport::ShmTransport(const shm::Context& context, EventLoop& loop, Side si
       out_(side == Side::kServer ? segment_->to_client : segment_->to_server),
       reader_(in_),
       writer_(out_),
-      socket_(std::move(socket)),
-      line_{context, socket_.get(), Deferred([this] { Flush(); }),
+      line_{context, std::make_shared<UniqueFd>(std::move(socket)), Deferred([this] { Flush(); }),
             [this](const Status& why) { Fail(why); }},
       exports_(line_),
       imports_(line_),
       copier_(line_.context.environment, in_, [this] { OnGpuDone(); }),
+      linger_([this] { StopLingering(); }),
       report_drained_([this] {
         if (listener_ != nullptr) listener_->OnDrained();
       }) {}
 
-void ShmTransport::Detach() {
+ShmTransport::~ShmTransport() {
   loop_.StopPolling(this);
-  if (socket_.valid()) loop_.Unwatch(socket_.get(), this);
-  socket_.reset();
+  loop_.Unwatch(socket(), this);
 }
 
 void ShmTransport::Close() {
   if (std::exchange(closed_, true)) return;
   for (size_t i = 0; i < sends_.size(); ++i) (void)WithdrawSend(i, 0);
-  Detach();
+  loop_.StopPolling(this);
   outbox_ = {};
   line_.notices.clear();
-  exports_.Close();
   copier_.Close();
   imports_.Close();
-  if (!copier_.gpu_busy()) report_drained_.Request(loop_);
+  if (!exports_.Close()) return StopLingering();
+  linger_.Start(loop_, After(loop_.ReadClock(), line_.context.environment.options().grace));
+}
+
+void ShmTransport::StopLingering() {
+  linger_.Stop();
+  loop_.Unwatch(socket(), this);
+  exports_.OnAllUnmapped();
+  CheckDrained();
+}
+
+void ShmTransport::CheckDrained() {
+  if (!linger_.running() && !copier_.gpu_busy()) report_drained_.Request(loop_);
 }
 
 // The bulk lane.
@@ -164,11 +174,8 @@ bool ShmTransport::ReportCopies() {
 }
 
 void ShmTransport::OnGpuDone() {
-  if (!closed_) {
-    ReportCopies();
-  } else if (!copier_.gpu_busy()) {
-    report_drained_.Request(loop_);
-  }
+  if (closed_) return CheckDrained();
+  ReportCopies();
 }
 
 // Reading.
@@ -237,8 +244,9 @@ Status ShmTransport::OnNotice(const Frame& frame) {
 }
 
 void ShmTransport::OnFdReady(uint32_t /*epoll_events*/) {
+  Result<shm::Packet> packet = shm::ReceivePacket(socket());
+  if (closed_) return packet.ok() ? void() : StopLingering();
   StayAwake();
-  Result<shm::Packet> packet = shm::ReceivePacket(socket_.get());
   if (!packet.ok()) {
     // Its last frames count. A ring's worth is all that an end which has closed can have left.
     for (size_t i = 0; i < shm::kRingSize / kFrameHeaderSize && ReadRing(); ++i) {
@@ -297,7 +305,7 @@ void ShmTransport::RingDoorbell() {
     return;
   }
   // A full socket will wake the peer anyway, and a closed one is noticed by reading.
-  (void)shm::SendPacket(socket_.get(), "!");
+  (void)shm::SendPacket(socket(), "!");
 }
 
 void ShmTransport::Arm() {

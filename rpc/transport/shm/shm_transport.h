@@ -23,7 +23,7 @@ class ShmTransport final : public Transport, private Poller, private FdWatcher {
   static Result<std::unique_ptr<ShmTransport>> Start(const shm::Context& context, EventLoop& loop,
                                                      Side side, shm::Segment segment,
                                                      UniqueFd socket);
-  ~ShmTransport() override { Detach(); }
+  ~ShmTransport() override;
 
   bool OfferSource(const IOBuf& source) override;
   void WakeOnAnswer(const std::shared_ptr<Deferred>& wake) override { exports_.WakeOnAnswer(wake); }
@@ -61,7 +61,9 @@ class ShmTransport final : public Transport, private Poller, private FdWatcher {
   bool WriteRing();
   void RingDoorbell();
   void StayAwake();
-  void Detach();
+  int socket() const { return line_.socket->get(); }
+  void StopLingering();
+  void CheckDrained();
 
   EventLoop& loop_;
   const shm::Segment segment_;
@@ -73,7 +75,6 @@ class ShmTransport final : public Transport, private Poller, private FdWatcher {
   bool blocked_ = false;  // The ring is full, and there is more to write.
   TimePoint last_chunk_event_;
 
-  UniqueFd socket_;
   shm::Line line_;
   FrameReader notices_{shm::kMaxNoticeSize};
   shm::Exports exports_;
@@ -86,6 +87,7 @@ class ShmTransport final : public Transport, private Poller, private FdWatcher {
   uint64_t first_send_ = 0;  // The number of the first.
   size_t named_ = 0;         // How many of them have had their notice.
 
+  Timer linger_;  // After closing, for the peer to unmap.
   Deferred report_drained_;
 };
 
