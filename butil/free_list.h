@@ -17,10 +17,7 @@ class ThreadFreeList {
 
   static void Push(T* item) {
     Stack& stack = stack_;
-    if (stack.size == stack.limit && !Open()) {
-      Dispose(item);
-      return;
-    }
+    if (stack.size == stack.limit) return PushPastLimit(item);
     stack.items[stack.size++] = item;
   }
 
@@ -39,7 +36,12 @@ class ThreadFreeList {
     }
   };
 
-  [[gnu::noinline]] static bool Open() {
+  [[gnu::noinline]] static void PushPastLimit(T* item) {
+    if (!Open()) return Dispose(item);
+    stack_.items[stack_.size++] = item;
+  }
+
+  static bool Open() {
 #ifdef __SANITIZE_ADDRESS__
     return false;  // Reuse would hide use-after-free.
 #else

@@ -13,7 +13,7 @@ constexpr size_t kOverhead = sizeof(Block) + IOBuf::kAlignment;
 
 void FreeBlock(Block* block) { std::free(block); }
 
-Block* AllocateBlock(size_t capacity, void (*destroy)(Block*)) {
+[[gnu::noinline]] Block* AllocateBlock(size_t capacity, void (*destroy)(Block*)) noexcept {
   if (capacity > PTRDIFF_MAX - kOverhead) return nullptr;
   void* memory = std::malloc(capacity + kOverhead);
   if (memory == nullptr) return nullptr;
@@ -26,7 +26,7 @@ Block* AllocateBlock(size_t capacity, void (*destroy)(Block*)) {
 }
 
 template <int kSize, size_t kCached>
-Block* NewCachedBlock() {
+[[gnu::noinline]] Block* NewCachedBlock() noexcept {
   using Cache = ThreadFreeList<Block, kCached, FreeBlock, kSize>;
   Block* block = Cache::Pop();
   if (block == nullptr) return AllocateBlock(kSize, Cache::Push);
@@ -38,7 +38,7 @@ Block* NewCachedBlock() {
 
 }  // namespace
 
-Block* NewHeapBlock(size_t size) {
+Block* NewHeapBlock(size_t size) noexcept {
   if (size <= 512) return NewCachedBlock<512, 512>();
   if (size <= 2048) return NewCachedBlock<2048, 128>();
   if (size <= 8192) return NewCachedBlock<8192, 128>();

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cstring>
-#include <new>
 #include <ostream>
 
 #include <gdrpc/butil/block.h>
@@ -39,7 +38,11 @@ OutsideBlock::OutsideBlock() {
 }
 
 IOBuf& IOBuf::operator=(const IOBuf& other) {
-  if (this != &other) *this = IOBuf(other);
+  if (empty()) {
+    append(other);
+  } else if (this != &other) {
+    *this = IOBuf(other);
+  }
   return *this;
 }
 
@@ -90,6 +93,14 @@ void IOBuf::append(const void* data, size_t size) {
 }
 
 void IOBuf::append(const IOBuf& other) {
+  if (empty() && other.count_ == 1) {
+    Hold(*other.refs());
+    return inline_[0].block->AddReference();
+  }
+  AppendShared(other);
+}
+
+[[gnu::noinline]] void IOBuf::AppendShared(const IOBuf& other) {
   if (this == &other) return append(slice(0, size_));
   for (const Ref& ref : IOBufAccess::Refs(other)) {
     ref.block->AddReference();
@@ -99,7 +110,7 @@ void IOBuf::append(const IOBuf& other) {
 
 void IOBuf::append(IOBuf&& other) {
   if (this == &other) return append(slice(0, size_));
-  if (holds_nothing()) return Take(other);
+  if (empty()) return Take(other);
   for (const Ref& ref : IOBufAccess::Refs(other)) Push(ref);
   delete[] other.heap_;
   other.Forget();
@@ -154,13 +165,14 @@ void IOBuf::pop_back(size_t size) {
   refs()[count_ - 1].size -= size;
 }
 
-void IOBuf::Release() {
-  if (count_ == 1 && heap_ == nullptr) {
-    Block* block = refs()->block;
-    Forget();
-    block->DropReference();
-    return;
-  }
+void IOBuf::Release() noexcept {
+  if (count_ != 1 || heap_ != nullptr) return ReleaseMany();
+  Block* block = inline_[head_].block;
+  Forget();
+  block->DropReference();
+}
+
+[[gnu::noinline]] void IOBuf::ReleaseMany() noexcept {
   // Emptied first, so that a release callback sees a consistent buffer.
   IOBuf old(std::move(*this));
   for (const Ref& ref : IOBufAccess::Refs(old)) ref.block->DropReference();
@@ -178,65 +190,39 @@ void IOBuf::Push(Ref ref) {
       return ref.block->DropReference();
     }
   }
-  if (head_ + count_ == capacity_) MakeRoom();
+  if (head_ + count_ == capacity()) MakeRoom();
   refs()[count_++] = ref;
 }
 
 void IOBuf::MakeRoom() {
   const Ref* old = refs();
-  if (count_ <= capacity_ / 2) {
+  if (count_ <= capacity() / 2) {
     head_ = 0;
     std::copy_n(old, count_, refs());
     return;
   }
-  capacity_ *= 4;
-  Ref* larger = new Ref[capacity_];
+  const uint32_t larger_capacity = 4 * capacity();
+  Ref* larger = new Ref[larger_capacity];
   std::copy_n(old, count_, larger);
   delete[] heap_;
   heap_ = larger;
+  heap_capacity_ = larger_capacity;
   head_ = 0;
 }
 
-size_t IOBufAccess::TailRoom(const IOBuf& buffer) {
-  if (buffer.count_ == 0) return 0;
-  const Ref& last = buffer.refs()[buffer.count_ - 1];
-  if (!last.block->ordinary || !last.block->unique()) return 0;
-  return last.block->capacity - last.offset - last.size;
-}
-
-std::byte* IOBufAccess::GrowTail(IOBuf& buffer, size_t size) {
-  Ref& last = buffer.refs()[buffer.count_ - 1];
-  std::byte* room = last.block->data + last.offset + last.size;
-  last.size += size;
-  buffer.size_ += size;
-  return room;
-}
-
-std::byte* IOBufAccess::AddBlock(IOBuf& buffer, size_t size) {
-  size_t capacity = size;
-  if (buffer.count_ != 0) {
-    const Ref& last = buffer.refs()[buffer.count_ - 1];
-    if (last.block->ordinary) {
-      capacity = std::max(size, std::min(8 * last.size, kLargestGrowthBlock));
-    }
+std::byte* IOBufAccess::AddBlock(IOBuf& buffer, size_t size, size_t capacity) {
+  if (const Ref& last = buffer.refs()[buffer.count_ - 1]; last.block->ordinary) {
+    capacity = std::max(capacity, std::min(8 * last.size, kLargestGrowthBlock));
   }
-  Block* block = NewHeapBlock(capacity);
-  if (block == nullptr) throw std::bad_alloc();  // As any standard container does.
-  block->ordinary = true;
-  block->writable = false;
-  std::byte* data = block->data;
+  Block* block = NewOrdinaryBlock(capacity);
   buffer.Push({block, 0, size});
-  return data;
-}
-
-std::byte* IOBufAccess::Extend(IOBuf& buffer, size_t size) {
-  return TailRoom(buffer) >= size ? GrowTail(buffer, size) : AddBlock(buffer, size);
+  return block->data;
 }
 
 std::span<std::byte> IOBufAccess::ExtendSome(IOBuf& buffer, size_t wanted) {
-  const size_t room = std::min(TailRoom(buffer), wanted);
-  if (room != 0) return {GrowTail(buffer, room), room};
-  return {AddBlock(buffer, wanted), wanted};
+  const size_t room = buffer.empty() ? 0 : TailRoom(buffer);
+  const size_t size = room != 0 ? std::min(room, wanted) : wanted;
+  return {Extend(buffer, size), size};
 }
 
 Status CheckWritable(const IOBuf& destination) {

@@ -39,7 +39,7 @@ class IOBuf {
   IOBuf(IOBuf&& other) noexcept { Take(other); }
   IOBuf& operator=(const IOBuf& other);
   IOBuf& operator=(IOBuf&& other) noexcept {
-    if (this != &other) holds_nothing() ? Take(other) : Replace(other);
+    if (this != &other) empty() ? Take(other) : Replace(other);
     return *this;
   }
   ~IOBuf() { clear(); }
@@ -75,7 +75,7 @@ class IOBuf {
   void pop_front(size_t size);
   void pop_back(size_t size);
   void clear() {
-    if (!holds_nothing()) Release();
+    if (!empty()) Release();
   }
 
   // Copy bytes out to host memory, or in from it. Device parts go through the GPU's stream pool,
@@ -96,35 +96,48 @@ class IOBuf {
 
   Ref* refs() { return (heap_ != nullptr ? heap_ : inline_) + head_; }
   const Ref* refs() const { return (heap_ != nullptr ? heap_ : inline_) + head_; }
+  uint32_t capacity() const { return heap_ != nullptr ? heap_capacity_ : kInlineRefs; }
 
-  bool holds_nothing() const { return count_ == 0 && heap_ == nullptr; }
-  // This buffer holds nothing.
+  // This buffer is empty.
   void Take(IOBuf& other) {
-    if (other.holds_nothing()) return;
-    heap_ = other.heap_;
-    size_ = other.size_;
-    head_ = other.head_;
-    count_ = other.count_;
-    capacity_ = other.capacity_;
-    std::memcpy(inline_, other.inline_, sizeof(inline_));
+    if (other.empty()) return;
+    if (other.count_ == 1 && other.heap_ == nullptr) {
+      Hold(other.inline_[other.head_]);
+    } else {
+      heap_ = other.heap_;
+      size_ = other.size_;
+      head_ = other.head_;
+      count_ = other.count_;
+      std::memcpy(inline_, other.inline_, sizeof(inline_));
+    }
     other.Forget();
+  }
+  // This buffer is empty, and `ref` is not.
+  void Hold(const Ref& ref) {
+    inline_[0] = ref;
+    size_ = ref.size;
+    count_ = 1;
   }
   void Replace(IOBuf& other);
   void Forget() {
     heap_ = nullptr;
     size_ = count_ = head_ = 0;
-    capacity_ = kInlineRefs;
   }
-  void Release();
+  void Release() noexcept;
+  void ReleaseMany() noexcept;
+  void AppendShared(const IOBuf& other);
   void Push(Ref ref);
   void MakeRoom();
 
+  // An empty buffer has all four at 0.
   Ref* heap_ = nullptr;
   size_t size_ = 0;
   uint32_t head_ = 0;
   uint32_t count_ = 0;
-  uint32_t capacity_ = kInlineRefs;
-  Ref inline_[kInlineRefs];
+  union {
+    Ref inline_[kInlineRefs];
+    uint32_t heap_capacity_;
+  };
 };
 
 // Prints the size and the first parts, with the leading bytes of those in host memory.

@@ -10,29 +10,43 @@ Task* ClosedMark() { return reinterpret_cast<Task*>(alignof(Task)); }
 
 }  // namespace
 
-void Timer::Start(Scheduler& scheduler, TimePoint when) {
-  Stop();
-  scheduler_ = &scheduler;
-  when_ = when;
-  scheduler.timers_.push_back(this);
-  scheduler.PlaceTimer(this, scheduler.timers_.size() - 1);
-}
-
-void Timer::Remove() {
-  Scheduler& scheduler = *std::exchange(scheduler_, nullptr);
-  Timer* last = scheduler.timers_.back();
-  scheduler.timers_.pop_back();
-  if (last != this) scheduler.PlaceTimer(last, index_);
-}
-
-void Deferred::Withdraw() {
-  if (scheduler_ != nullptr) std::exchange(scheduler_, nullptr)->deferred_[index_] = nullptr;
-}
-
 Scheduler::~Scheduler() {
+  while (!new_timers_.empty()) new_timers_.Pop()->scheduler_ = nullptr;
   for (Timer* timer : timers_) timer->scheduler_ = nullptr;
-  for (Deferred* deferred : deferred_) {
-    if (deferred != nullptr) deferred->scheduler_ = nullptr;
+}
+
+TimePoint Scheduler::NextTimer() {
+  SortNewTimers();
+  return timers_.empty() ? TimePoint::max() : timers_[0]->when_;
+}
+
+[[gnu::noinline]] void Scheduler::SortNewTimers() {
+  while (!new_timers_.empty()) {
+    timers_.push_back(new_timers_.Pop());
+    PlaceTimer(timers_.back(), timers_.size() - 1);
+  }
+  new_timers_due_ = TimePoint::max();
+}
+
+void Scheduler::RemoveFromHeap(Timer* timer) {
+  Timer* last = timers_.back();
+  timers_.pop_back();
+  if (last != timer) PlaceTimer(last, timer->index_);
+}
+
+inline bool Scheduler::HasDueTimer() {
+  if (new_timers_due_ <= now_) SortNewTimers();
+  return !timers_.empty() && timers_[0]->when_ <= now_;
+}
+
+[[gnu::noinline]] void Scheduler::ExpireTimers() {
+  // Bounded, so that a timer which restarts itself with no delay does not hold the loop for ever.
+  for (size_t left = timers_.size(); left != 0 && HasDueTimer(); --left) {
+    Timer* timer = timers_[0];
+    timer->Remove();
+    // The function may destroy its own timer.
+    const std::function<void()> on_expiry = timer->on_expiry_;
+    on_expiry();
   }
 }
 
@@ -63,7 +77,7 @@ bool Scheduler::PostFromOutside(Task* task) {
   return true;
 }
 
-void Scheduler::AcceptPosted(Task* newest_first) {
+[[gnu::noinline]] void Scheduler::AcceptPosted(Task* newest_first) {
   Task* oldest_first = nullptr;
   while (newest_first != nullptr) {
     Task* task = std::exchange(newest_first, newest_first->next_task);
@@ -72,50 +86,41 @@ void Scheduler::AcceptPosted(Task* newest_first) {
   while (oldest_first != nullptr) ready_.Push(std::exchange(oldest_first, oldest_first->next_task));
 }
 
-bool Scheduler::HasTasks() const {
-  return !ready_.empty() || !deferred_.empty() || (!closed_ && HasPosted());
-}
+bool Scheduler::HasTasks() const { return HasRound() || (!closed_ && HasPosted()); }
 
-bool Scheduler::RunDue(TimePoint now) {
-  const Scope scope(*this);
-  now_ = now;
-  if (!closed_ && posted_.load(std::memory_order_relaxed) != nullptr) {
-    AcceptPosted(posted_.exchange(nullptr));
-  }
-  bool ran = false;
-  // Bounded, so that a timer which restarts itself with no delay does not hold the loop for ever.
-  for (size_t left = timers_.size(); left != 0 && !timers_.empty() && NextTimer() <= now_; --left) {
-    Timer* timer = timers_[0];
-    timer->Remove();
-    // The function may destroy its own timer.
-    const std::function<void()> on_expiry = timer->on_expiry_;
-    on_expiry();
-    ran = true;
-  }
-  for (int round = 0; round < kRoundsPerTurn && RunRound(); ++round) ran = true;
-  return ran;
-}
-
-bool Scheduler::RunRound() {
-  if (ready_.empty() && deferred_.empty()) return false;
+[[gnu::always_inline]] inline void Scheduler::RunRound() {
   // Twice, so that the calls which completions start share one write.
-  for (int pass = 0; pass < 2; ++pass) {
+  for (int pass = 0; pass < 2 && !ready_.empty(); ++pass) {
+    task_time_ = TimePoint::min();
     TaskQueue batch = std::exchange(ready_, {});
     while (Task* task = batch.Pop()) task->Run();
   }
-  const size_t requested = deferred_.size();
-  for (size_t i = 0; i < requested; ++i) {
-    Deferred* deferred = deferred_[i];
-    if (deferred == nullptr) continue;
-    deferred->Withdraw();
+  if (deferred_.empty()) return;
+  IntrusiveList<Deferred> requested;
+  requested.TakeAll(deferred_);
+  while (!requested.empty()) {
     // The function may destroy its own Deferred.
-    const std::function<void()> function = deferred->function_;
+    const std::function<void()> function = requested.Pop()->function_;
     function();
   }
-  deferred_.erase(deferred_.begin(), deferred_.begin() + static_cast<ptrdiff_t>(requested));
-  for (Deferred* later : deferred_) {
-    if (later != nullptr) later->index_ -= requested;
+}
+
+bool Scheduler::RunDue(TimePoint now) {
+  now_ = now;
+  const bool quiet = !HasRound() && posted_.load(std::memory_order_relaxed) == nullptr &&
+                     now < new_timers_due_ && (timers_.empty() || now < timers_[0]->when_);
+  return !quiet && RunWork();
+}
+
+[[gnu::noinline]] bool Scheduler::RunWork() {
+  if (!closed_ && posted_.load(std::memory_order_relaxed) != nullptr) {
+    AcceptPosted(posted_.exchange(nullptr));
   }
+  const bool timer_due = HasDueTimer();
+  if (!timer_due && !HasRound()) return false;
+  const Scope scope(*this);
+  if (timer_due) ExpireTimers();
+  for (int round = 0; round < kRoundsPerTurn && HasRound(); ++round) RunRound();
   return true;
 }
 
@@ -124,8 +129,7 @@ void Scheduler::Close() {
   const Scope scope(*this);
   closed_ = true;
   AcceptPosted(posted_.exchange(ClosedMark()));
-  while (RunRound()) {
-  }
+  while (HasRound()) RunRound();
 }
 
 }  // namespace gdrpc

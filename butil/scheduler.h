@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <functional>
 #include <vector>
 
+#include <gdrpc/butil/intrusive_list.h>
 #include <gdrpc/butil/task.h>
 
 namespace gdrpc {
@@ -22,7 +24,7 @@ inline TimePoint After(TimePoint start, Duration delay) {
 class Scheduler;
 
 // Calls a function on the scheduler at a given time. Destroying it stops it.
-class Timer {
+class Timer : private ListLinks {
  public:
   explicit Timer(std::function<void()> on_expiry) : on_expiry_(std::move(on_expiry)) {}
   Timer(const Timer&) = delete;
@@ -30,7 +32,7 @@ class Timer {
   ~Timer() { Stop(); }
 
   // Replaces any earlier time.
-  void Start(Scheduler& scheduler, TimePoint when);
+  inline void Start(Scheduler& scheduler, TimePoint when);
   void Stop() {
     if (running()) Remove();
   }
@@ -38,17 +40,18 @@ class Timer {
 
  private:
   friend class Scheduler;
-  void Remove();
+  friend class IntrusiveList<Timer>;
+  inline void Remove();
 
   std::function<void()> on_expiry_;
   Scheduler* scheduler_ = nullptr;
   TimePoint when_;
-  size_t index_ = 0;
+  size_t index_ = 0;  // In the heap, unless it is linked.
 };
 
 // Calls a function once at the end of the current round, however often it was requested. This is
 // how writes are batched. Destroying it withdraws the request.
-class Deferred {
+class Deferred : private ListLinks {
  public:
   explicit Deferred(std::function<void()> function) : function_(std::move(function)) {}
   Deferred(const Deferred&) = delete;
@@ -56,14 +59,15 @@ class Deferred {
   ~Deferred() { Withdraw(); }
 
   inline void Request(Scheduler& scheduler);
-  void Withdraw();
+  void Withdraw() {
+    if (linked()) Unlink();
+  }
 
  private:
   friend class Scheduler;
+  friend class IntrusiveList<Deferred>;
 
   std::function<void()> function_;
-  Scheduler* scheduler_ = nullptr;
-  size_t index_ = 0;
 };
 
 // The part of an event loop that does no I/O: tasks, timers and the time. One thread at a time runs
@@ -89,6 +93,11 @@ class Scheduler : public Executor {
   TimePoint now() const { return now_; }
   // The time itself, for a delay that must not be cut short because this turn has been long.
   virtual TimePoint ReadClock() const { return now_; }
+  // For a task: a time after it was posted. The tasks that run together share one clock reading.
+  TimePoint TaskTime() {
+    if (task_time_ == TimePoint::min()) task_time_ = ReadClock();
+    return task_time_;
+  }
 
   // Counts work in progress that must be served promptly; see EventLoop::Drive.
   void AddInterest() { ++interest_; }
@@ -99,7 +108,7 @@ class Scheduler : public Executor {
   // Whether RunDue has tasks to run whatever the time.
   bool HasTasks() const;
   // TimePoint::max() if no timer is running.
-  TimePoint NextTimer() const { return timers_.empty() ? TimePoint::max() : timers_[0]->when_; }
+  TimePoint NextTimer();
 
   // Makes the scheduler current on this thread for a scope.
   class Scope {
@@ -130,25 +139,46 @@ class Scheduler : public Executor {
 
   bool PostFromOutside(Task* task);
   void AcceptPosted(Task* newest_first);
-  bool RunRound();
+  bool HasRound() const { return !ready_.empty() || !deferred_.empty(); }
+  void RunRound();
+  bool RunWork();
+  bool HasDueTimer();
+  void ExpireTimers();
+  void SortNewTimers();
+  void RemoveFromHeap(Timer* timer);
   void PlaceTimer(Timer* timer, size_t index);
 
   static inline thread_local Scheduler* current_ = nullptr;
 
   TimePoint now_;
   TaskQueue ready_;
-  std::vector<Timer*> timers_;  // A binary heap.
-  std::vector<Deferred*> deferred_;
+  TimePoint task_time_ = TimePoint::min();
+  // Most timers are deadlines that are stopped long before they are due. So they wait in no order,
+  // and enter the heap only when one may be due or the loop wants to sleep.
+  IntrusiveList<Timer> new_timers_;
+  TimePoint new_timers_due_ = TimePoint::max();  // None of them is earlier.
+  std::vector<Timer*> timers_;                   // A binary heap.
+  IntrusiveList<Deferred> deferred_;
   size_t interest_ = 0;
   bool closed_ = false;
   alignas(64) std::atomic<Task*> posted_{nullptr};  // A stack, or a mark that says closed.
 };
 
-inline void Deferred::Request(Scheduler& scheduler) {
-  if (scheduler_ != nullptr) return;
+inline void Timer::Start(Scheduler& scheduler, TimePoint when) {
+  Stop();
   scheduler_ = &scheduler;
-  index_ = scheduler.deferred_.size();
-  scheduler.deferred_.push_back(this);
+  when_ = when;
+  scheduler.new_timers_due_ = std::min(scheduler.new_timers_due_, when);
+  scheduler.new_timers_.Push(this);
+}
+
+inline void Timer::Remove() {
+  Scheduler& scheduler = *std::exchange(scheduler_, nullptr);
+  linked() ? Unlink() : scheduler.RemoveFromHeap(this);
+}
+
+inline void Deferred::Request(Scheduler& scheduler) {
+  if (!linked()) scheduler.deferred_.Push(this);
 }
 
 }  // namespace gdrpc

@@ -61,7 +61,11 @@ std::string_view CodeName(Code code) {
 }
 
 Status::Status(Code code, std::string message) {
-  if (code != Code::kOk) failure_ = std::make_shared<Failure>(Failure{code, std::move(message)});
+  if (code != Code::kOk) failure_ = new Failure{code, std::move(message)};
+}
+
+void Status::Drop(Failure* failure) noexcept {
+  if (failure->references.fetch_sub(1, std::memory_order_acq_rel) == 1) delete failure;
 }
 
 std::string Status::ToString() const {

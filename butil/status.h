@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <iosfwd>
 #include <memory>
@@ -48,6 +49,18 @@ class [[nodiscard]] Status {
  public:
   Status() = default;
   Status(Code code, std::string message);
+  Status(const Status& other) : failure_(other.failure_) {
+    if (!ok()) failure_->references.fetch_add(1, std::memory_order_relaxed);
+  }
+  Status(Status&& other) noexcept : failure_(std::exchange(other.failure_, nullptr)) {}
+  Status& operator=(const Status& other) { return *this = Status(other); }
+  Status& operator=(Status&& other) noexcept {
+    if (Failure* old = std::exchange(failure_, std::exchange(other.failure_, nullptr))) Drop(old);
+    return *this;
+  }
+  ~Status() {
+    if (!ok()) Drop(failure_);
+  }
 
   bool ok() const { return failure_ == nullptr; }
   Code code() const { return ok() ? Code::kOk : failure_->code; }
@@ -60,8 +73,12 @@ class [[nodiscard]] Status {
   struct Failure {
     Code code;
     std::string message;
+    std::atomic<int> references{1};
   };
-  std::shared_ptr<const Failure> failure_;
+  [[gnu::cold]] static void Drop(Failure* failure) noexcept;
+
+  // Counted by hand, so that success is one word and a test for null wherever it goes.
+  Failure* failure_ = nullptr;
 };
 
 std::ostream& operator<<(std::ostream& out, Code code);

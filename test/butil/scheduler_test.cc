@@ -52,8 +52,26 @@ TEST(Scheduler, TimersMatchAModel) {
       ASSERT_EQ(scheduler.RunDue(At(now)), due);
       ASSERT_GT(earliest(), At(now));
     }
+    // Only now and then, since asking sorts the new timers.
+    if (random() % 16 != 0) continue;
     ASSERT_EQ(scheduler.NextTimer(), earliest());
   }
+}
+
+TEST(Scheduler, TasksShareAClockReadingThatFollowsTheirPosting) {
+  struct Ticking : Scheduler {
+    TimePoint ReadClock() const override { return At(++readings); }
+    mutable int64_t readings = 0;
+  } scheduler;
+  std::vector<TimePoint> seen;
+  const auto look = [&] { seen.push_back(scheduler.TaskTime()); };
+  scheduler.Post(look);
+  scheduler.Post([&] {
+    look();
+    scheduler.Post(look);
+  });
+  scheduler.RunDue(At(0));
+  EXPECT_EQ(seen, (std::vector{At(1), At(1), At(2)}));
 }
 
 TEST(Scheduler, ATimerMayDestroyItselfAndOthers) {
