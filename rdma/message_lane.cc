@@ -68,7 +68,29 @@ inline void MessageLane::Queue(SendWindow::Receipt receipt, int segments) {
   ++queued_;
 }
 
-bool MessageLane::Write(IOBuf& bytes) {
+inline void MessageLane::Append(const std::byte* data, size_t size) {
+  ibv_sge& buffer = *last_queued_->sg_list;
+  void* const end = reinterpret_cast<void*>(buffer.addr + buffer.length);
+  buffer.length += size;
+  room_ -= size;
+  std::memcpy(end, data, size);
+}
+
+[[gnu::hot, gnu::flatten]] bool MessageLane::Write(IOBuf& bytes) {
+  // Most writes are one run that makes one new message.
+  std::span<const std::byte> run;
+  if (!IOBufAccess::AsHostRun(bytes, run) || run.empty() || run.size() > message_size_ ||
+      room_ != 0 || !send_window_.CanSendData()) {
+    return WriteSegments(bytes);
+  }
+  Queue(send_window_.TakeForData(), 1);
+  room_ = message_size_;
+  Append(run.data(), run.size());
+  bytes.clear();
+  return true;
+}
+
+[[gnu::noinline]] bool MessageLane::WriteSegments(IOBuf& bytes) {
   size_t copied = 0;
   for (SegmentCursor cursor(bytes); !cursor.done();) {
     if (room_ == 0) {
@@ -82,12 +104,8 @@ bool MessageLane::Write(IOBuf& bytes) {
     }
     const Segment segment = cursor.Next(room_);
     if (cursor.block().location.on_device()) return false;
-    ibv_sge& buffer = *last_queued_->sg_list;
-    void* const end = reinterpret_cast<void*>(buffer.addr + buffer.length);
-    buffer.length += segment.size;
-    room_ -= segment.size;
+    Append(segment.data, segment.size);
     copied += segment.size;
-    std::memcpy(end, segment.data, segment.size);
   }
   bytes.clear();
   return true;

@@ -74,6 +74,8 @@ class MessageLane {
   }
 
   void Queue(SendWindow::Receipt receipt, int segments);
+  void Append(const std::byte* data, size_t size);
+  bool WriteSegments(IOBuf& bytes);
   int PostQueued();
   int Repost(uint32_t count);
 

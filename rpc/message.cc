@@ -11,52 +11,51 @@ namespace gdrpc {
 
 using google::protobuf::MessageLite;
 
-Status Serialize(const MessageLite& message, IOBuf* bytes) {
-  if (!message.IsInitialized()) {
-    return Error(Code::kInvalidArgument, "the {} lacks required fields: {}", message.GetTypeName(),
-                 message.InitializationErrorString());
-  }
-  const size_t size = message.ByteSizeLong();
-  if (size > INT_MAX) {
-    return Error(Code::kTooLarge, "the {} has {} bytes, and protobuf's limit is 2 GiB",
-                 message.GetTypeName(), size);
-  }
-  if (size != 0) {
-    message.SerializeWithCachedSizesToArray(
-        reinterpret_cast<uint8_t*>(IOBufAccess::Extend(*bytes, size)));
-  }
-  return {};
+namespace {
+
+[[gnu::cold, gnu::noinline]] Status Incomplete(const MessageLite& message, Code failure) {
+  return Error(failure, "the {} lacks required fields: {}", message.GetTypeName(),
+               message.InitializationErrorString());
 }
 
-Status Parse(const IOBuf& bytes, MessageLite* message, Code failure) {
+[[gnu::cold, gnu::noinline]] Status Oversized(const MessageLite& message, size_t size) {
+  return Error(Code::kTooLarge, "the {} has {} bytes, and protobuf's limit is 2 GiB",
+               message.GetTypeName(), size);
+}
+
+[[gnu::cold, gnu::noinline]] Status Unparsed(size_t size, const MessageLite& message,
+                                             Code failure) {
+  return Error(failure, "{} bytes do not parse as a {}", size, message.GetTypeName());
+}
+
+// The partial forms of parsing log nothing, so a peer cannot fill the log.
+inline Status Judge(bool parsed, size_t size, const MessageLite& message, Code failure) {
+  if (!parsed) return Unparsed(size, message, failure);
+  return message.IsInitialized() ? Status() : Incomplete(message, failure);
+}
+
+[[gnu::noinline]] Status ParseRun(std::span<const std::byte> bytes, MessageLite* message,
+                                  Code failure) {
+  return Judge(message->ParsePartialFromArray(bytes.data(), static_cast<int>(bytes.size())),
+               bytes.size(), *message, failure);
+}
+
+[[gnu::noinline]] Status ParsePieces(const IOBuf& bytes, MessageLite* message, Code failure) {
   if (bytes.size() > INT_MAX || bytes.has_device_memory()) {
     return Error(failure, "a {} must be in host memory, and below 2 GiB", message->GetTypeName());
   }
-  // The partial forms log nothing, so a peer cannot fill the log.
-  bool parsed = false;
-  if (const IOBuf::Part first = bytes.part(0);
-      bytes.empty() || (first.size == bytes.size() && first.data != nullptr)) {
-    parsed = message->ParsePartialFromArray(first.data, static_cast<int>(first.size));
-  } else {
-    IOBufInputStream stream(bytes);
-    parsed = message->ParsePartialFromZeroCopyStream(&stream);
-  }
-  if (!parsed) {
-    return Error(failure, "{} bytes do not parse as a {}", bytes.size(), message->GetTypeName());
-  }
-  if (message->IsInitialized()) return {};
-  return Error(failure, "the {} lacks required fields: {}", message->GetTypeName(),
-               message->InitializationErrorString());
+  IOBufInputStream stream(bytes);
+  return Judge(message->ParsePartialFromZeroCopyStream(&stream), bytes.size(), *message, failure);
 }
 
-Status RequestView::AppendTo(IOBuf* bytes) const {
-  if (const auto* message = std::get_if<const MessageLite*>(&source_))
-    return Serialize(**message, bytes);
-  if (const auto* view = std::get_if<std::string_view>(&source_)) {
-    bytes->append(*view);
-    return {};
-  }
-  const IOBuf& buffer = *std::get<const IOBuf*>(source_);
+[[gnu::noinline]] void CopyRun(std::span<const std::byte> bytes, std::string* string,
+                               IOBuf* buffer) {
+  const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  if (string != nullptr) *string = text;
+  if (buffer != nullptr) *buffer = IOBuf(text);
+}
+
+[[gnu::noinline]] Status AppendBuffer(const IOBuf& buffer, IOBuf* bytes) {
   if (buffer.has_device_memory()) {
     return {Code::kInvalidArgument, "the request is in device memory: make it an attachment"};
   }
@@ -75,14 +74,55 @@ Status RequestView::AppendTo(IOBuf* bytes) const {
   return {};
 }
 
-Status ResponseSlot::Fill(IOBuf&& bytes) const {
-  IOBuf taken = std::move(bytes);
-  if (message_ != nullptr) return Parse(taken, message_, Code::kBadResponse);
-  if (string_ != nullptr) {
-    string_->resize(taken.size());
-    return taken.copy_to(string_->data(), taken.size());
+}  // namespace
+
+Status Serialize(const MessageLite& message, IOBuf* bytes) {
+  if (!message.IsInitialized()) return Incomplete(message, Code::kInvalidArgument);
+  const size_t size = message.ByteSizeLong();
+  if (size > INT_MAX) return Oversized(message, size);
+  if (size != 0) {
+    message.SerializeWithCachedSizesToArray(
+        reinterpret_cast<uint8_t*>(IOBufAccess::Extend(*bytes, size)));
   }
-  if (buffer_ != nullptr) *buffer_ = std::move(taken);
+  return {};
+}
+
+[[gnu::flatten]] Status Parse(const IOBuf& bytes, MessageLite* message, Code failure) {
+  std::span<const std::byte> run;
+  if (IOBufAccess::AsHostRun(bytes, run) && run.size() <= INT_MAX) {
+    return ParseRun(run, message, failure);
+  }
+  return ParsePieces(bytes, message, failure);
+}
+
+Status RequestView::AppendTo(IOBuf* bytes) const {
+  if (const auto* message = std::get_if<const MessageLite*>(&source_))
+    return Serialize(**message, bytes);
+  if (const auto* view = std::get_if<std::string_view>(&source_)) {
+    bytes->append(*view);
+    return {};
+  }
+  return AppendBuffer(*std::get<const IOBuf*>(source_), bytes);
+}
+
+Status ResponseSlot::Fill(IOBuf&& bytes) const {
+  Status status;
+  if (message_ != nullptr) {
+    status = Parse(bytes, message_, Code::kBadResponse);
+  } else if (string_ != nullptr) {
+    string_->resize(bytes.size());
+    status = bytes.copy_to(string_->data(), bytes.size());
+  } else if (buffer_ != nullptr) {
+    *buffer_ = std::move(bytes);
+    return {};
+  }
+  bytes.clear();
+  return status;
+}
+
+Status ResponseSlot::Fill(std::span<const std::byte> bytes) const {
+  if (message_ != nullptr) return ParseRun(bytes, message_, Code::kBadResponse);
+  if (string_ != nullptr || buffer_ != nullptr) CopyRun(bytes, string_, buffer_);
   return {};
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -48,6 +49,7 @@ class ResponseSlot {
   ResponseSlot(std::string* bytes) : string_(bytes) {}
 
   Status Fill(IOBuf&& bytes) const;
+  Status Fill(std::span<const std::byte> bytes) const;  // Fewer than 2 GiB.
 
  private:
   google::protobuf::MessageLite* message_ = nullptr;

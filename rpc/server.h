@@ -66,20 +66,52 @@ class Server {
   void Stop(std::chrono::nanoseconds drain = std::chrono::seconds(5));
 
  private:
+  template <typename Request, typename Response>
+  static Status RunTyped(const TypedHandler<Request, Response>& handler, ServerCall& call);
+
   std::shared_ptr<ServerCore> core_;
 };
+
+// A thread's next call reuses small messages, and so their strings and lists. Since a message never
+// gives memory back, it is retired once many bytes have passed through it.
+template <typename Request, typename Response>
+Status Server::RunTyped(const TypedHandler<Request, Response>& handler, ServerCall& call) {
+  constexpr size_t kLargestReused = 4 * kKiB;
+  constexpr size_t kRetiredAfter = 4 * kMiB;
+  struct Messages {
+    Request request;
+    Response response;
+    size_t bytes_seen = 0;
+  };
+  thread_local std::unique_ptr<Messages> this_threads;
+  std::unique_ptr<Messages>& spare = this_threads;
+  std::unique_ptr<Messages> messages = spare ? std::move(spare) : std::make_unique<Messages>();
+
+  const IOBuf& request = call.request();
+  size_t size = request.size();
+  GDRPC_RETURN_IF_ERROR(Parse(request, &messages->request, Code::kBadRequest));
+  GDRPC_RETURN_IF_ERROR(handler(call, messages->request, &messages->response));
+  if (call.valid()) {
+    IOBuf& response = call.response();
+    GDRPC_RETURN_IF_ERROR(Serialize(messages->response, &response));
+    size += response.size();
+  } else {
+    size += messages->response.ByteSizeLong();
+  }
+  if (size <= kLargestReused && (messages->bytes_seen += size) <= kRetiredAfter) {
+    messages->response.Clear();
+    spare = std::move(messages);
+  }
+  return {};
+}
 
 template <typename Request, typename Response>
 void Server::Handle(std::string_view method, TypedHandler<Request, Response> handler,
                     TypedPlaceHook<Request> place, MethodOptions options) {
   Handler untyped_handler;
   if (handler) {
-    untyped_handler = [handler = std::move(handler)](ServerCall& call) -> Status {
-      Request request;
-      Response response;
-      GDRPC_RETURN_IF_ERROR(Parse(call.request(), &request, Code::kBadRequest));
-      GDRPC_RETURN_IF_ERROR(handler(call, request, &response));
-      return call.valid() ? Serialize(response, &call.response()) : Status();
+    untyped_handler = [handler = std::move(handler)](ServerCall& call) {
+      return RunTyped<Request, Response>(handler, call);
     };
   }
   PlaceHook untyped_place;

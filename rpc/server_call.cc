@@ -6,7 +6,7 @@
 
 namespace gdrpc {
 
-std::string_view IncomingCall::method() const { return call_->method.full_name; }
+std::string_view IncomingCall::method() const { return call_->method->full_name; }
 
 const std::string& IncomingCall::peer() const { return call_->session->terms->peer; }
 
@@ -28,9 +28,8 @@ ServerCall& ServerCall::operator=(ServerCall&& other) noexcept {
   return *this;
 }
 
-ServerCall::~ServerCall() {
-  if (valid())
-    Reply(Error(Code::kInternal, "the handler of {} dropped the call unanswered", method()));
+void ServerCall::ReplyDropped() {
+  Reply(Error(Code::kInternal, "the handler of {} dropped the call unanswered", method()));
 }
 
 IOBuf& ServerCall::request_attachment() { return call_->request_attachment; }

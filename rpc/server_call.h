@@ -55,7 +55,9 @@ class ServerCall : public IncomingCall {
   ServerCall() : IncomingCall(nullptr) {}
   ServerCall(ServerCall&&) noexcept = default;
   ServerCall& operator=(ServerCall&& other) noexcept;
-  ~ServerCall();
+  ~ServerCall() {
+    if (valid()) ReplyDropped();
+  }
 
   // It may be moved out and kept for any time.
   IOBuf& request_attachment();
@@ -76,6 +78,7 @@ class ServerCall : public IncomingCall {
  private:
   friend class ServedCall;
   explicit ServerCall(ServedCall* call) : IncomingCall(call) {}
+  void ReplyDropped();
 };
 
 // A call whose attachment has not moved yet. Answer it, now or later, from any thread; dropping it

@@ -6,8 +6,7 @@
 
 namespace gdrpc {
 
-Status MethodName::Assign(std::string_view name) {
-  if (!empty() && name == full()) return {};
+Status MethodName::Parse(std::string_view name) {
   clear();
   if (name.starts_with('/')) name.remove_prefix(1);  // As gRPC writes it.
   const size_t slash = name.rfind('/');
@@ -32,25 +31,16 @@ ClientCall::ClientCall()
                                       FormatDuration(timeout), holder->DescribeWait(*this)));
       }) {}
 
-void ClientCall::Begin(Scheduler& loop) {
-  loop_ = &loop;
-  loop.AddInterest();
-  phase = Phase::kQueued;
-  KeepForStream();
-  if (deadline != TimePoint::max()) timer_.Start(loop, deadline);
-}
-
-void ClientCall::KeepForStream() {
-  if (request.fence == nullptr) return;
+Status ClientCall::RecordFence(const Environment& environment, StreamHandle stream) {
+  GDRPC_ASSIGN_OR_RETURN(request.fence, Fence::Record(environment, stream));
   request.fence->KeepPooled(request.attachment);
   if (destination) request.fence->KeepPooled(*destination);
+  return {};
 }
 
 void ClientCall::End(Status outcome) {
-  if (loop_ == nullptr) KeepForStream();  // It never began.
-  if (loop_ != nullptr) std::exchange(loop_, nullptr)->DropInterest();
-  timer_.Stop();
-  holder = nullptr;
+  Leave();
+  response_in_frame.reset();
   request.message.clear();
   request.attachment.clear();
   request.fence.reset();

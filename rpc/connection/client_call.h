@@ -9,6 +9,7 @@
 #include <gdrpc/rpc/bulk/intake.h>
 #include <gdrpc/rpc/bulk/shipment.h>
 #include <gdrpc/rpc/connection/id_table.h>
+#include <gdrpc/rpc/wire/short_text.h>
 
 namespace gdrpc {
 
@@ -17,7 +18,9 @@ class MethodName {
  public:
   static constexpr size_t kMaxSize = 255;
 
-  Status Assign(std::string_view name);
+  Status Assign(std::string_view name) {
+    return !empty() && SameShortText(name, full()) ? Status() : Parse(name);
+  }
   void clear() { size_ = slash_ = 0; }
   bool empty() const { return size_ == 0; }
 
@@ -26,6 +29,8 @@ class MethodName {
   std::string_view method() const { return {text_.data() + slash_ + 1, size_ - slash_ - 1}; }
 
  private:
+  Status Parse(std::string_view name);
+
   size_t size_ = 0;
   size_t slash_ = 0;
   std::array<char, kMaxSize> text_;
@@ -59,6 +64,8 @@ class ClientCall {
   // What came of it.
   Status status;
   IOBuf response;
+  std::optional<Bytes>
+      response_in_frame;  // Instead of `response`, and readable only during OnEnded.
   IOBuf response_attachment;
   bool handler_may_have_run = false;
   bool has_connection = false;
@@ -66,10 +73,25 @@ class ClientCall {
   Tally sent;
   Tally received;
 
+  // Once the buffers are set: orders their use after the work that is now on `stream`.
+  Status RecordFence(const Environment& environment, StreamHandle stream);
   // Starts the deadline.
-  void Begin(Scheduler& loop);
+  void Begin(Scheduler& loop) {
+    loop_ = &loop;
+    loop.AddInterest();
+    phase = Phase::kQueued;
+    if (deadline != TimePoint::max()) timer_.Start(loop, deadline);
+  }
   // Drops the buffers and calls OnEnded.
   void End(Status outcome);
+  // The same for a success whose message still lies in its frame. The call holds no buffer, fence
+  // or transfer.
+  void EndWithReply(Bytes message) {
+    Leave();
+    status = {};
+    response_in_frame = message;
+    OnEnded();
+  }
 
   // The holder's. It is null unless the call is between Begin and End.
   CallHolder* holder = nullptr;
@@ -90,7 +112,11 @@ class ClientCall {
   virtual void OnEnded() = 0;
 
  private:
-  void KeepForStream();
+  void Leave() {
+    if (loop_ != nullptr) std::exchange(loop_, nullptr)->DropInterest();
+    timer_.Stop();
+    holder = nullptr;
+  }
 
   Scheduler* loop_ = nullptr;
   Timer timer_;

@@ -31,19 +31,49 @@ ClientConnection::ClientConnection(Environment environment, Link link,
                  {MemoryRequest::Purpose::kReplyLanding, device_landing}, std::move(on_closed)),
       queue_check_([this] { SendQueued(); }) {}
 
-void ClientConnection::Start(ClientCall& call) {
+// The request is about to leave. Returns its timeout for the meta.
+[[gnu::always_inline]] inline int32_t ClientConnection::Depart(ClientCall& call) {
+  call.phase = Phase::kAwaitingReply;
+  call.handler_may_have_run = true;
+  constexpr uint64_t kNanosecondsPerMs = 1'000'000;
+  const Duration left = std::min(call.timeout, call.deadline - loop().now());
+  if (left > std::chrono::milliseconds(INT_MAX)) return 0;
+  const uint64_t nanoseconds = std::max<int64_t>(left.count(), 1);
+  return static_cast<int32_t>((nanoseconds + kNanosecondsPerMs - 1) / kNanosecondsPerMs);
+}
+
+[[gnu::always_inline]] inline void ClientConnection::Send(ClientCall& call) {
+  Shipment::Order& request = call.request;
+  PlainFrame plain;
+  if (request.require_direct || call.destination || !CanSend(request, plain)) {
+    return SendInFull(call);
+  }
+  plain.service = call.method.service();
+  plain.method = call.method.method();
+  plain.timeout_ms = Depart(call);
+  plain.correlation_id = call.id;
+  plain.WriteRequest(Outgoing());
+  request.message.clear();
+  request.attachment.clear();
+}
+
+[[gnu::hot, gnu::flatten]] void ClientConnection::Start(ClientCall& call) {
   call.has_connection = true;
-  if (call.terms != terms()) call.terms = terms();
+  if (call.terms != terms()) [[unlikely]]
+    call.terms = terms();
   if (call.method.empty()) return call.End({});  // It only wanted the connection.
   call.holder = this;
   call.id = ++last_id_;
   calls_.Add(&call);
-  if (queued_.empty() && backlog() < kBacklogForNewCalls) return Send(call);
+  queued_.empty() && backlog() < kBacklogForNewCalls ? Send(call) : Enqueue(call);
+}
+
+[[gnu::noinline]] void ClientConnection::Enqueue(ClientCall& call) {
   queued_.push_back(&call);
   SendQueued();
 }
 
-void ClientConnection::SendQueued() {
+[[gnu::noinline]] void ClientConnection::SendQueued() {
   while (!queued_.empty() && backlog() < kBacklogForNewCalls) {
     ClientCall& call = *queued_.front();
     queued_.pop_front();
@@ -54,7 +84,7 @@ void ClientConnection::SendQueued() {
   }
 }
 
-void ClientConnection::Send(ClientCall& call) {
+[[gnu::noinline]] void ClientConnection::SendInFull(ClientCall& call) {
   Shipment::Order& request = call.request;
   call.phase = Phase::kSending;
   const size_t overhead = call.method.full().size() + kMetaOverhead;
@@ -77,19 +107,12 @@ void ClientConnection::Send(ClientCall& call) {
                        [this, &call](const Status& status) { OnShipped(call, status); }});
 }
 
-// The request is about to leave.
 Meta ClientConnection::RequestMeta(ClientCall& call) {
-  call.phase = Phase::kAwaitingReply;
-  call.handler_may_have_run = true;
   Meta meta{.is_request = true,
             .service = call.method.service(),
             .method = call.method.method(),
+            .timeout_ms = Depart(call),
             .correlation_id = call.id};
-  if (call.deadline != TimePoint::max()) {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(
-        std::min(call.timeout, call.deadline - loop().now()));
-    if (left.count() <= INT_MAX) meta.timeout_ms = std::max(1, static_cast<int32_t>(left.count()));
-  }
   if (!terms()->stock) {
     if (call.request.require_direct) meta.flags |= kFlagRequireDirect;
     if (call.destination && call.destination->has_device_memory()) meta.flags |= kFlagReplyToDevice;
@@ -103,6 +126,21 @@ void ClientConnection::OnShipped(ClientCall& call, const Status& status) {
   call.shipment.reset();
   if (call.phase == Phase::kEnding) return EndIfSettled(call);
   if (!status.ok() && call.phase != Phase::kReceiving) EndEarly(call, status);
+}
+
+[[gnu::hot]] void ClientConnection::OnFrame(const Frame& frame) {
+  PlainFrame plain;
+  ClientCall* call =
+      plain.ReadReply(frame) && CanTake(plain) ? calls_.Find(plain.correlation_id) : nullptr;
+  if (call == nullptr || call->phase != Phase::kAwaitingReply || call->shipment != nullptr ||
+      call->destination || call->request.fence != nullptr) {
+    return Dispatch(frame);
+  }
+  calls_.Remove(call);
+  CopyAttachment(plain, call->response_attachment);
+  call->EndWithReply(plain.message);
+  if (server_stopping_) CloseIfStopping();
+  if (!queued_.empty()) SendQueued();
 }
 
 void ClientConnection::OnCallFrame(const CallFrame& frame) {
@@ -206,7 +244,7 @@ void ClientConnection::EndAllCalls(const Status& why) {
   for (ClientCall* call : calls_.All()) Conclude(*call, cause);
 }
 
-void ClientConnection::CloseIfStopping() {
+[[gnu::noinline]] void ClientConnection::CloseIfStopping() {
   if (server_stopping_ && calls_.empty()) Close({Code::kStopping, "the server has stopped"});
 }
 

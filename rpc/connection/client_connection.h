@@ -22,13 +22,17 @@ class ClientConnection final : public Connection, public CallHolder {
   std::string DescribeWait(const ClientCall& call) const override;
 
  private:
+  void OnFrame(const Frame& frame) override;
   void OnCallFrame(const CallFrame& frame) override;
   bool OnControlFrame(const Frame& frame) override;
   void EndAllCalls(const Status& why) override;
   bool HasCalls() const override { return !calls_.empty(); }
 
+  void Enqueue(ClientCall& call);
   void Send(ClientCall& call);
+  void SendInFull(ClientCall& call);
   void SendQueued();
+  int32_t Depart(ClientCall& call);
   Meta RequestMeta(ClientCall& call);
   void OnShipped(ClientCall& call, const Status& status);
   void OnReply(ClientCall& call, const CallFrame& frame);

@@ -4,12 +4,29 @@
 #include <gdrpc/rpc/connection/connection.h>
 
 namespace gdrpc {
+namespace {
+
+size_t PlainInLimit(const RuntimeOptions& options) {
+  return std::min({kShareFrom, options.max_message_size, options.max_attachment_size});
+}
+
+size_t PlainOutLimit(const LinkTerms& terms, const Transport::Traits& traits) {
+  // A stock peer's limit is on the whole frame. This covers a meta with the longest names.
+  constexpr size_t kMetaSize = 512;
+  const size_t room = terms.max_message_size - std::min(terms.max_message_size, kMetaSize);
+  if (terms.stock) return std::min(kShareFrom, room);
+  return std::min({kShareFrom, room, terms.max_attachment_size, traits.max_attachment_in_frame});
+}
+
+}  // namespace
 
 Connection::Connection(Environment environment, Link link, LandingPolicy landing,
                        std::function<void()> on_closed)
     : environment_(std::move(environment)),
       terms_(std::move(link.terms)),
       transport_(std::move(link.transport)),
+      plain_in_limit_(PlainInLimit(environment_.options())),
+      plain_out_limit_(PlainOutLimit(*terms_, transport_->traits())),
       pump_([this] { Pump(); }),
       report_closed_(std::move(on_closed)),
       lane_({environment_, *terms_, *transport_, pump_, [this](const Status& why) { Break(why); }},
@@ -45,7 +62,7 @@ void Connection::OnDrained() {
   CheckClosed();
 }
 
-void Connection::OnFrame(const Frame& frame) {
+void Connection::Dispatch(const Frame& frame) {
   if (frame.kind == FrameKind::kCall) {
     CallFrame call;
     if (ReadCallFrame(frame, call)) return OnCallFrame(call);
@@ -86,9 +103,7 @@ void Connection::Pump() {
 }
 
 void Connection::SendCallFrame(Meta& meta, IOBuf& message, IOBuf& attachment) {
-  if (failed()) return;
-  WriteCallFrame(meta, message, attachment, transport_->outbox().InOrder());
-  pump_.Request(loop());
+  if (!failed()) WriteCallFrame(meta, message, attachment, Outgoing());
 }
 
 void Connection::SendCallFrame(Meta& meta, IOBuf& message, IOBuf& attachment, const Cargo& cargo) {

@@ -1,12 +1,15 @@
 #pragma once
 
+#include <cstring>
 #include <functional>
 #include <memory>
 
 #include <gdrpc/rpc/bulk/cargo.h>
 #include <gdrpc/rpc/bulk/lane.h>
+#include <gdrpc/rpc/bulk/shipment.h>
 #include <gdrpc/rpc/transport/transport.h>
 #include <gdrpc/rpc/wire/meta.h>
+#include <gdrpc/rpc/wire/plain_frame.h>
 
 namespace gdrpc {
 
@@ -29,14 +32,14 @@ class Connection : public Transport::Listener {
   // Ends every call with `why`, each as soon as its buffers are free. Idempotent.
   void Close(const Status& why);
 
-  void OnFrame(const Frame& frame) final;
-
  protected:
   // `on_closed` runs once the connection has failed, drained and ended its calls. It may destroy
   // the connection, and nothing else may.
   Connection(Environment environment, Link link, LandingPolicy landing,
              std::function<void()> on_closed);
 
+  // For OnFrame: takes any frame apart, and calls one of the next two.
+  void Dispatch(const Frame& frame);
   virtual void OnCallFrame(const CallFrame& frame) = 0;
   // False if this end should never get such a frame.
   virtual bool OnControlFrame(const Frame& frame) = 0;
@@ -52,6 +55,27 @@ class Connection : public Transport::Listener {
 
   // Closes because of what the transport or the peer did.
   void Break(const Status& why);
+
+  // Whether a plain frame is small and within this end's limits, so that it needs no Arrival.
+  bool CanTake(const PlainFrame& plain) const { return plain.payload_size() <= plain_in_limit_; }
+  // Gives the empty `attachment` a copy of the frame's.
+  static void CopyAttachment(const PlainFrame& plain, IOBuf& attachment) {
+    const Bytes bytes = plain.attachment;
+    if (bytes.empty()) return;
+    std::memcpy(IOBufAccess::Allocate(attachment, bytes.size()), bytes.data(), bytes.size());
+  }
+  // Whether the order is small, ready and within the peer's limits. `plain` then shows its bytes.
+  [[gnu::always_inline]] bool CanSend(const Shipment::Order& order, PlainFrame& plain) const {
+    return order.fence == nullptr && !failed() &&
+           IOBufAccess::AsHostRun(order.message, plain.message) &&
+           IOBufAccess::AsHostRun(order.attachment, plain.attachment) &&
+           plain.payload_size() < plain_out_limit_;
+  }
+  // Where to write a frame, which leaves at the end of the round.
+  IOBuf& Outgoing() {
+    pump_.Request(loop());
+    return transport_->outbox().InOrder();
+  }
 
   // These do nothing once the connection has failed.
   void SendCallFrame(Meta& meta, IOBuf& message, IOBuf& attachment);
@@ -76,6 +100,8 @@ class Connection : public Transport::Listener {
   const Environment environment_;
   const std::shared_ptr<const LinkTerms> terms_;
   const std::unique_ptr<Transport> transport_;
+  const size_t plain_in_limit_;
+  const size_t plain_out_limit_;
   Deferred pump_;
   Deferred report_closed_;
   BulkLane lane_;

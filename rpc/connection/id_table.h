@@ -20,7 +20,7 @@ class IdTable {
   bool empty() const { return size_ == 0; }
 
   void Add(T* item) {
-    if (++size_ > buckets_.size()) Grow();
+    if (++size_ > capacity_) Grow();
     Link(item);
   }
 
@@ -47,7 +47,7 @@ class IdTable {
   }
 
  private:
-  T*& Bucket(uint64_t id) { return buckets_[id * 0x9e3779b97f4a7c15 >> (64 - bits_)]; }
+  T*& Bucket(uint64_t id) { return buckets_[id * 0x9e3779b97f4a7c15 >> shift_]; }
 
   void Link(T* item) {
     T*& first = Bucket(item->id);
@@ -56,15 +56,17 @@ class IdTable {
     first = item;
   }
 
-  void Grow() {
+  [[gnu::noinline]] void Grow() {
     const std::vector<T*> all = All();
-    bits_ += 2;
-    buckets_.assign(size_t{1} << bits_, nullptr);
+    shift_ -= 2;
+    buckets_.assign(size_t{1} << (64 - shift_), nullptr);
+    capacity_ = buckets_.size() / 2;
     for (T* item : all) Link(item);
   }
 
   std::vector<T*> buckets_;
-  int bits_ = 0;
+  int shift_ = 64;
+  size_t capacity_ = 0;  // At most half full, chains are rare and branches predictable.
   size_t size_ = 0;
 };
 

@@ -10,7 +10,7 @@ namespace gdrpc {
 namespace {
 
 template <typename F>
-Status Guarded(const Method& method, F user_code) {
+[[gnu::always_inline]] inline Status Guarded(const Method& method, F user_code) {
   try {
     return user_code();
   } catch (const std::exception& error) {
@@ -20,49 +20,28 @@ Status Guarded(const Method& method, F user_code) {
   }
 }
 
-Status CallerLeft() { return {Code::kCancelled, "the caller left before the handler ran"}; }
+[[gnu::cold, gnu::noinline]] Status CallerLeft() {
+  return {Code::kCancelled, "the caller left before the handler ran"};
+}
+
+[[gnu::noinline]] Status CheckResponse(const IOBuf& message) {
+  if (!message.has_device_memory()) return {};
+  return {Code::kInternal, "the response message is in device memory: make it an attachment"};
+}
 
 }  // namespace
 
-ServedCall::ServedCall(std::shared_ptr<const ServerSession> session, const Method& method,
-                       uint64_t id, uint32_t flags, TimePoint deadline)
-    : session(std::move(session)),
-      method(method),
-      id(id),
-      flags(flags),
-      deadline(deadline),
-      timer([this] { connection->OnTimer(*this); }) {}
-
-bool ServedCall::Hand(Executor& workers) {
-  errand_ = phase == Phase::kPlacing ? Errand::kRunPlace : Errand::kRunHandler;
-  AddReference();
-  if (method.options.on_loop) {
-    Run();
-    return true;
-  }
-  if (workers.PostTask(this)) return true;
-  DropReference();
-  return false;
-}
-
-void ServedCall::Run() {
-  if (errand_ == Errand::kRunPlace) return RunPlace();
-  if (errand_ == Errand::kRunHandler) return RunHandler();
-  if (connection == nullptr) return Orphaned();
-  if (errand_ == Errand::kPlaced) {
-    connection->OnPlaced(*this);
-  } else {
-    connection->OnReplied(*this);
-  }
-  DropReference();
-}
+ServedCall::ServedCall(ServerConnection& connection, const ServerSession& session)
+    : session(&session),
+      connection(&connection),
+      timer([this] { this->connection->OnTimer(*this); }) {}
 
 // After the user's code has answered, the call may be gone, so these two then leave it alone.
 
-void ServedCall::RunPlace() {
+[[gnu::noinline]] void ServedCall::RunPlace() {
   Placement placement(this);
   if (left_.load(std::memory_order_acquire)) return placement.Reject(CallerLeft());
-  const Method& called = method;
+  const Method& called = *method;
   const Status status = Guarded(called, [&] {
     called.place(std::move(placement));
     return Status();
@@ -70,15 +49,54 @@ void ServedCall::RunPlace() {
   LOG_IF(ERROR, !status.ok()) << status.message();
 }
 
-void ServedCall::RunHandler() {
+[[gnu::always_inline]] inline void ServedCall::RunHandler() {
   ServerCall call(this);
-  if (left_.load(std::memory_order_acquire)) {
+  if (left_.load(std::memory_order_acquire)) [[unlikely]] {
     ReportFailure(CallerLeft());
     return call.Reply(CallerLeft());
   }
-  on_failure = nullptr;
-  Status status = Guarded(method, [&] { return method.handler(call); });
-  if (call.valid()) call.Reply(std::move(status));
+  if (on_failure) on_failure = nullptr;
+  const Method& called = *method;
+  Status status = Guarded(called, [&] { return called.handler(call); });
+  if (ServedCall* unanswered = std::exchange(call.call_, nullptr)) {
+    unanswered->answer = std::move(status);
+    unanswered->Replied();
+  }
+}
+
+bool ServedCall::RunOn(Executor& workers) {
+  errand_ = phase == Phase::kPlacing ? Errand::kRunPlace : Errand::kRunHandler;
+  ++references_;
+  if (workers.PostTask(this)) return true;
+  --references_;
+  return false;
+}
+
+[[gnu::hot]] bool ServedCall::RunHere() {
+  ++references_;
+  awaited_here_ = true;
+  phase == Phase::kPlacing ? RunPlace() : RunHandler();
+  if (std::exchange(awaited_here_, false)) return false;
+  --references_;
+  return true;
+}
+
+void ServedCall::Run() {
+  if (errand_ == Errand::kRunPlace) return RunPlace();
+  if (errand_ == Errand::kRunHandler) return RunHandler();
+  if (connection == nullptr) return Orphaned();
+  --references_;  // The connection's remains.
+  errand_ == Errand::kPlaced ? connection->OnPlaced(*this) : connection->OnReplied(*this);
+}
+
+// `memory` is what the answer asks the library to read or write.
+[[gnu::always_inline]] inline void ServedCall::GiveBack(Errand errand, const IOBuf& memory) {
+  if (watching_) StopWatching();
+  if (answer.ok() && !IOBufAccess::IsOwnHostRun(memory)) answer = CheckStillRegistered(memory);
+  if (stream) FenceAnswer(memory);
+  request_attachment.clear();
+  errand_ = errand;
+  if (!session->environment.loop->IsCurrent() || !std::exchange(awaited_here_, false)) PostToLoop();
 }
 
 void ServedCall::Placed() {
@@ -87,40 +105,38 @@ void ServedCall::Placed() {
   GiveBack(Errand::kPlaced, destination ? *destination : none);
 }
 
-void ServedCall::Replied() {
+[[gnu::hot]] void ServedCall::Replied() {
   request.clear();
-  if (answer.ok() && reply.message.has_device_memory()) {
-    answer = {Code::kInternal, "the response message is in device memory: make it an attachment"};
-  }
+  if (answer.ok() && !IOBufAccess::IsOwnHostRun(reply.message))
+    answer = CheckResponse(reply.message);
   GiveBack(Errand::kReplied, reply.attachment);
 }
 
-// `memory` is what the answer asks the library to read or write.
-void ServedCall::GiveBack(Errand errand, const IOBuf& memory) {
-  if (std::exchange(watching_, false)) {
-    std::function<void()> unused;
-    const std::lock_guard lock(mutex_);
-    unused.swap(on_left_);
-  }
-  if (answer.ok()) answer = CheckStillRegistered(memory);
-  // Whatever the answer, the handler's kernels may still read the request and write the reply.
-  if (stream && !(memory.empty() && request_attachment.empty())) {
-    Result<std::shared_ptr<Fence>> fence = Fence::Record(session->environment, *stream);
-    if (answer.ok()) answer = fence.status();
-    if (fence.ok()) {
-      reply.fence = *std::move(fence);
-      reply.fence->KeepPooled(memory);
-      reply.fence->KeepPooled(request_attachment);
-    }
-  }
-  stream.reset();
-  request_attachment.clear();
-  errand_ = errand;
+[[gnu::noinline]] void ServedCall::PostToLoop() {
   // The loop may free the call, and with it the session, before the post returns.
   const std::shared_ptr<Scheduler>& loop = session->environment.loop;
   const bool posted =
       loop->IsCurrent() ? loop->PostTask(this) : std::shared_ptr(loop)->PostTask(this);
   if (!posted) Orphaned();
+}
+
+[[gnu::noinline]] void ServedCall::StopWatching() {
+  watching_ = false;
+  std::function<void()> unused;
+  const std::lock_guard lock(mutex_);
+  unused.swap(on_left_);
+}
+
+// Whatever the answer, the handler's kernels may still read the request and write the reply.
+[[gnu::noinline]] void ServedCall::FenceAnswer(const IOBuf& memory) {
+  const StreamHandle handle = *std::exchange(stream, std::nullopt);
+  if (memory.empty() && request_attachment.empty()) return;
+  Result<std::shared_ptr<Fence>> fence = Fence::Record(session->environment, handle);
+  if (answer.ok()) answer = fence.status();
+  if (!fence.ok()) return;
+  reply.fence = *std::move(fence);
+  reply.fence->KeepPooled(memory);
+  reply.fence->KeepPooled(request_attachment);
 }
 
 void ServedCall::Orphaned() {

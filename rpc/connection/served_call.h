@@ -16,7 +16,8 @@ namespace gdrpc {
 
 class ServerConnection;
 
-// What the calls of one connection share. A call that the user keeps also keeps this.
+// What the calls of one connection share. A call that the user keeps beyond its connection's
+// interest also keeps this.
 struct ServerSession {
   Environment environment;
   std::shared_ptr<const void> keep_services;
@@ -25,17 +26,18 @@ struct ServerSession {
 };
 
 // One call on the server. Its connection holds one reference. The other goes back and forth between
-// the loop and the user's code, with this object as the task that carries it.
+// the loop and the user's code, with this object as the task that carries it. Both are dropped on
+// the loop or, if that has stopped, after it.
 class ServedCall final : public Task, public Recycled<ServedCall> {
  public:
-  ServedCall(std::shared_ptr<const ServerSession> session, const Method& method, uint64_t id,
-             uint32_t flags, TimePoint deadline);
+  ServedCall(ServerConnection& connection, const ServerSession& session);
 
-  const std::shared_ptr<const ServerSession> session;
-  const Method& method;
-  const uint64_t id;
-  const uint32_t flags;
-  const TimePoint deadline;
+  // These are set before the user's code sees the call, and then stay.
+  const ServerSession* const session;
+  const Method* method = nullptr;
+  uint64_t id = 0;
+  uint32_t flags = 0;
+  TimePoint deadline;
 
   // These belong to the user's code while it has the call, and otherwise to the loop.
   IOBuf request;
@@ -49,7 +51,7 @@ class ServedCall final : public Task, public Recycled<ServedCall> {
   Shipment::Order reply;  // Its fence serves the destination too.
 
   // These always belong to the loop.
-  ServerConnection* connection = nullptr;  // Null once it has let go of the call.
+  ServerConnection* connection;  // Null once it has let go of the call.
   enum class Phase { kLandingMessage, kPlacing, kLandingAttachment, kHandling, kReplying };
   Phase phase = Phase::kLandingMessage;
   Status abandoned;  // Why nothing more will be sent.
@@ -61,9 +63,18 @@ class ServedCall final : public Task, public Recycled<ServedCall> {
   std::unique_ptr<Shipment> shipment;
   Tally uncounted;  // For the message and the reply, whose paths nobody here asks for.
 
-  // From the loop: gives the call to the place hook or the handler, as its phase says. False if the
-  // workers refuse it.
-  bool Hand(Executor& workers);
+  // From the loop: these give the call to the place hook or the handler, as its phase says.
+  // False if the workers refuse it.
+  bool RunOn(Executor& workers);
+  // True if the user's code has answered already. Otherwise the connection is told later.
+  bool RunHere();
+  // From the connection, with its own pointer to the session: drops its reference.
+  void LetGo(const std::shared_ptr<const ServerSession>& its_session) {
+    timer.Stop();
+    connection = nullptr;
+    if (references_ != 1) kept_session_ = its_session;
+    DropReference();
+  }
   // From the user's code, with `answer` set: gives it back.
   void Placed();
   void Replied();
@@ -83,9 +94,18 @@ class ServedCall final : public Task, public Recycled<ServedCall> {
   void RunPlace();
   void RunHandler();
   void GiveBack(Errand errand, const IOBuf& memory);
+  void FenceAnswer(const IOBuf& memory);
+  void StopWatching();
+  void PostToLoop();
   void Orphaned();
+  void DropReference() {
+    if (--references_ == 0) delete this;
+  }
 
+  std::shared_ptr<const ServerSession> kept_session_;
+  int references_ = 1;
   Errand errand_ = Errand::kRunHandler;
+  bool awaited_here_ = false;  // The loop's: RunHere is in progress, and has had no answer.
   std::atomic<bool> left_{false};
   bool watching_ = false;       // The user's: on_left_ may be set.
   std::recursive_mutex mutex_;  // Held while on_left_ runs, which may itself answer.

@@ -12,6 +12,14 @@ constexpr size_t kMaxErrorText = 16 * kKiB;
 constexpr size_t kMetaOverhead = 24;
 constexpr Duration kDrainCheckInterval = std::chrono::milliseconds(1);
 
+LandingReport LandingOf(const ServedCall& call) {
+  return {call.received.device_here, call.received.staged_here, call.received.reason_here};
+}
+
+[[gnu::noinline]] ServedCall* NewCall(ServerConnection& connection, const ServerSession& session) {
+  return new ServedCall(connection, session);
+}
+
 }  // namespace
 
 ServerConnection::ServerConnection(std::shared_ptr<const ServerSession> session,
@@ -22,43 +30,104 @@ ServerConnection::ServerConnection(std::shared_ptr<const ServerSession> session,
                  {MemoryRequest::Purpose::kRequestLanding, device_landing}, std::move(on_closed)),
       session_(std::move(session)),
       workers_(workers),
+      max_backlog_(session_->environment.options().max_backlog),
       drain_check_([this] { CheckDrained(); }) {}
 
-Result<const Method*> ServerConnection::Admit(const Meta& meta) {
+// Null if the call has been refused.
+[[gnu::always_inline]] inline const Method* ServerConnection::Admit(std::string_view service,
+                                                                    std::string_view name,
+                                                                    uint64_t id) {
+  const bool as_before = last_method_ != nullptr && !draining_ && backlog() <= max_backlog_ &&
+                         SameShortText(last_method_->name, name) &&
+                         SameShortText(last_method_->service, service);
+  return as_before ? last_method_ : AdmitOrRefuse(service, name, id);
+}
+
+[[gnu::noinline]] const Method* ServerConnection::AdmitOrRefuse(std::string_view service,
+                                                                std::string_view name,
+                                                                uint64_t id) {
+  const Result<const Method*> method = Consider(service, name);
+  if (!method.ok()) SendError(id, method.status(), false);
+  return last_method_ = method.ok() ? *method : nullptr;
+}
+
+Result<const Method*> ServerConnection::Consider(std::string_view service, std::string_view name) {
   if (draining_) return Status(Code::kStopping, "the server is stopping");
-  if (const size_t limit = session_->environment.options().max_backlog; backlog() > limit) {
+  if (backlog() > max_backlog_) {
     Status status =
         Error(Code::kOvercrowded,
               "more than {} of replies wait to be read on this connection (max_backlog)",
-              FormatSize(limit));
+              FormatSize(max_backlog_));
     if (++refused_in_a_row_ > kMaxRefusalsInARow) Close(status);
     return status;
   }
   refused_in_a_row_ = 0;
-  if (last_method_ == nullptr || last_method_->name != meta.method ||
-      last_method_->service != meta.service) {
-    GDRPC_ASSIGN_OR_RETURN(last_method_, session_->methods->Find(meta.service, meta.method));
+  return session_->methods->Find(service, name);
+}
+
+// Sets up the untracked call.
+[[gnu::always_inline]] inline ServedCall& ServerConnection::Open(const Method& method, uint64_t id,
+                                                                 int32_t timeout_ms) {
+  if (untracked_ == nullptr) untracked_.reset(NewCall(*this, *session_));
+  ServedCall& call = *untracked_;
+  call.method = &method;
+  call.id = id;
+  call.deadline =
+      timeout_ms > 0 ? loop().now() + std::chrono::milliseconds(timeout_ms) : TimePoint::max();
+  call.phase = Phase::kLandingMessage;
+  return call;
+}
+
+// From here on the call can be cancelled, time out and outlast its handler.
+[[gnu::noinline]] ServedCall& ServerConnection::Track() {
+  ServedCall& call = *untracked_.release();
+  calls_.Add(&call);
+  if (call.deadline != TimePoint::max()) call.timer.Start(loop(), call.deadline);
+  return call;
+}
+
+// For a call with no flags, and no landing to report.
+[[gnu::always_inline]] inline bool ServerConnection::SendPlainReply(ServedCall& call) {
+  PlainFrame plain;
+  plain.correlation_id = call.id;
+  if (!call.answer.ok() || !CanSend(call.reply, plain)) return false;
+  plain.WriteReply(Outgoing());
+  call.reply.message.clear();
+  call.reply.attachment.clear();
+  return true;
+}
+
+[[gnu::hot, gnu::flatten]] void ServerConnection::OnFrame(const Frame& frame) {
+  PlainFrame plain;
+  if (!plain.ReadRequest(frame) || !CanTake(plain)) return Dispatch(frame);
+  const Method* method = Admit(plain.service, plain.method, plain.correlation_id);
+  if (method == nullptr) return;
+  if (method->place) return Dispatch(frame);
+  ServedCall& call = Open(*method, plain.correlation_id, plain.timeout_ms);
+  if (const Bytes message = plain.message; !message.empty()) {
+    std::memcpy(IOBufAccess::Extend(call.request, message.size()), message.data(), message.size());
   }
-  return last_method_;
+  CopyAttachment(plain, call.request_attachment);
+  if (!method->options.on_loop) return Hand(Track(), Phase::kHandling);
+
+  call.phase = Phase::kHandling;
+  if (!call.RunHere()) {
+    Track();
+  } else if (!SendPlainReply(call)) {
+    OnReplied(Track());
+  }
 }
 
 void ServerConnection::OnCallFrame(const CallFrame& frame) {
   const Meta& meta = frame.meta;
-  const Result<const Method*> method = Admit(meta);
-  if (!method.ok()) return SendError(meta.correlation_id, method.status(), false);
+  const Method* method = Admit(meta.service, meta.method, meta.correlation_id);
+  if (method == nullptr) return;
   Arrival arrival;
   if (const Status status = arrival.Read(frame, lane(), Code::kBadRequest); !status.ok()) {
     return SendError(meta.correlation_id, status, false);
   }
-
-  const TimePoint deadline = meta.timeout_ms > 0
-                                 ? loop().now() + std::chrono::milliseconds(meta.timeout_ms)
-                                 : TimePoint::max();
-  ServedCall& call = *new ServedCall(session_, **method, meta.correlation_id,
-                                     terms()->stock ? 0 : meta.flags, deadline);
-  call.connection = this;
-  calls_.Add(&call);
-  if (meta.timeout_ms > 0) call.timer.Start(loop(), deadline);
+  Open(*method, meta.correlation_id, meta.timeout_ms).flags = terms()->stock ? 0 : meta.flags;
+  ServedCall& call = Track();
 
   if (!arrival.message.announced) {
     call.request = std::move(arrival.message.bytes);
@@ -69,13 +138,13 @@ void ServerConnection::OnCallFrame(const CallFrame& frame) {
 }
 
 void ServerConnection::OnMessage(ServedCall& call, Parcel&& attachment) {
-  if (!attachment.announced && !call.method.place) {
+  if (!attachment.announced && !call.method->place) {
     call.request_attachment = std::move(attachment.bytes);
     return Hand(call, Phase::kHandling);
   }
   call.attachment_size = attachment.size();
   call.attachment_to_land = std::make_unique<Parcel>(std::move(attachment));
-  if (call.method.place) return Hand(call, Phase::kPlacing);
+  if (call.method->place) return Hand(call, Phase::kPlacing);
   LandAttachment(call);
 }
 
@@ -110,15 +179,22 @@ void ServerConnection::Land(ServedCall& call, Intake::Order order, Tally& tally,
       Intake::Events{[this, &call](const Status& why) { Abandon(call, why); }, ended});
 }
 
-void ServerConnection::Hand(ServedCall& call, Phase phase) {
+[[gnu::noinline]] void ServerConnection::Hand(ServedCall& call, Phase phase) {
   call.phase = phase;
-  if (call.Hand(workers_)) return;
+  if (call.method->options.on_loop) {
+    if (call.RunHere()) phase == Phase::kPlacing ? OnPlaced(call) : OnReplied(call);
+    return;
+  }
+  if (call.RunOn(workers_)) return;
   call.phase = Phase::kLandingAttachment;
   Abandon(call, {Code::kStopping, "the server has no thread to run the handler on"});
 }
 
-void ServerConnection::OnReplied(ServedCall& call) {
+[[gnu::noinline]] void ServerConnection::OnReplied(ServedCall& call) {
   call.phase = Phase::kReplying;
+  if (call.flags == 0 && LandingOf(call).empty() && SendPlainReply(call)) {
+    return RemoveIfSettled(call);
+  }
   Shipment::Order& reply = call.reply;
   if (call.answer.ok()) call.answer = Shipment::CheckLimits(*terms(), reply, kMetaOverhead);
   if (!call.answer.ok()) return Abandon(call, call.answer);
@@ -126,14 +202,14 @@ void ServerConnection::OnReplied(ServedCall& call) {
   reply.require_direct = (call.flags & kFlagRequireDirect) != 0;
   reply.prefer_bulk = (call.flags & (kFlagRequireDirect | kFlagReplyToDevice)) != 0;
   if (Shipment::IsPlainFrame(lane(), reply)) {
-    SendReply(call, reply.message, reply.attachment, nullptr);
+    SendReply(call, reply.message, reply.attachment, {});
     return RemoveIfSettled(call);
   }
   WatchForStall(call);
   call.shipment = std::make_unique<Shipment>(
       lane(), std::move(reply), call.uncounted,
       Shipment::Events{[this, &call](IOBuf& message, IOBuf& attachment, Cargo& cargo) {
-                         SendReply(call, message, attachment, &cargo);
+                         SendReply(call, message, attachment, std::move(cargo));
                        },
                        [this, &call](const Status& status) {
                          call.shipment.reset();
@@ -143,14 +219,13 @@ void ServerConnection::OnReplied(ServedCall& call) {
 }
 
 void ServerConnection::SendReply(ServedCall& call, IOBuf& message, IOBuf& attachment,
-                                 Cargo* cargo) {
+                                 std::optional<Cargo> cargo) {
   Meta meta{.correlation_id = call.id};
-  const LandingReport landing{call.received.device_here, call.received.staged_here,
-                              call.received.reason_here};
-  if (cargo == nullptr && landing.empty()) return SendCallFrame(meta, message, attachment);
-  Cargo full = cargo != nullptr ? std::move(*cargo) : Cargo();
-  full.request_landing = landing;
-  SendCallFrame(meta, message, attachment, full);
+  const LandingReport landing = LandingOf(call);
+  if (!cargo && landing.empty()) return SendCallFrame(meta, message, attachment);
+  if (!cargo) cargo.emplace();
+  cargo->request_landing = landing;
+  SendCallFrame(meta, message, attachment, *cargo);
 }
 
 void ServerConnection::SendError(uint64_t id, const Status& error, bool handler_may_have_run) {
@@ -201,10 +276,8 @@ void ServerConnection::Drop(ServedCall& call, const Status& why) {
 void ServerConnection::RemoveIfSettled(ServedCall& call) {
   if (call.intake != nullptr || call.shipment != nullptr) return;
   if (call.phase == Phase::kLandingAttachment) call.ReportFailure(call.abandoned);
-  call.timer.Stop();
-  call.connection = nullptr;
   calls_.Remove(&call);
-  call.DropReference();
+  call.LetGo(session_);
   CheckClosed();
 }
 

@@ -17,6 +17,8 @@ class ServerConnection final : public Connection {
   // Refuses new calls, and closes once the others have ended and their replies have left.
   void Drain();
 
+  void OnFrame(const Frame& frame) override;
+
   // For ServedCall.
   void OnPlaced(ServedCall& call);
   void OnReplied(ServedCall& call);
@@ -28,12 +30,17 @@ class ServerConnection final : public Connection {
   void EndAllCalls(const Status& why) override;
   bool HasCalls() const override { return !calls_.empty(); }
 
-  Result<const Method*> Admit(const Meta& meta);
+  const Method* Admit(std::string_view service, std::string_view name, uint64_t id);
+  const Method* AdmitOrRefuse(std::string_view service, std::string_view name, uint64_t id);
+  Result<const Method*> Consider(std::string_view service, std::string_view name);
+  ServedCall& Open(const Method& method, uint64_t id, int32_t timeout_ms);
+  ServedCall& Track();
+  bool SendPlainReply(ServedCall& call);
   void OnMessage(ServedCall& call, Parcel&& attachment);
   void LandAttachment(ServedCall& call);
   void Land(ServedCall& call, Intake::Order order, Tally& tally, IOBuf& result);
   void Hand(ServedCall& call, ServedCall::Phase phase);
-  void SendReply(ServedCall& call, IOBuf& message, IOBuf& attachment, Cargo* cargo);
+  void SendReply(ServedCall& call, IOBuf& message, IOBuf& attachment, std::optional<Cargo> cargo);
   void SendError(uint64_t id, const Status& error, bool handler_may_have_run);
   void WatchForStall(ServedCall& call);
   void Abandon(ServedCall& call, const Status& why);
@@ -43,7 +50,11 @@ class ServerConnection final : public Connection {
 
   const std::shared_ptr<const ServerSession> session_;
   Executor& workers_;
+  const size_t max_backlog_;
   IdTable<ServedCall> calls_;
+  // A call that its handler answers at once, with a plain frame, never enters the table. It leaves
+  // its object as good as new, for the next.
+  std::unique_ptr<ServedCall> untracked_;
   const Method* last_method_ = nullptr;
   size_t refused_in_a_row_ = 0;
   bool draining_ = false;

@@ -8,32 +8,48 @@
 namespace gdrpc {
 namespace {
 
-Status Busy() {
+[[gnu::cold, gnu::noinline]] Status Busy() {
   return {Code::kInvalidArgument, "the Controller already has a call in flight: use one for each"};
 }
-Status Cancelled() { return {Code::kCancelled, "the call was cancelled"}; }
+[[gnu::cold, gnu::noinline]] Status Cancelled() {
+  return {Code::kCancelled, "the call was cancelled"};
+}
+[[gnu::cold, gnu::noinline]] Status NoTime() {
+  return {Code::kDeadlineExceeded, "the call's timeout is not above 0"};
+}
+[[gnu::cold, gnu::noinline]] Status WouldDeadlock() {
+  return {Code::kInvalidArgument,
+          "a blocking call cannot be made on an event loop, as from a callback or an on_loop "
+          "handler: pass a callback"};
+}
+
+[[gnu::noinline]] Status CheckDestination(const IOBuf& destination) {
+  GDRPC_RETURN_IF_ERROR(CheckWritable(destination));
+  return CheckStillRegistered(destination);
+}
 
 }  // namespace
 
-bool ControllerState::Claim(const ChannelPtr& channel, ResponseSlot slot, bool blocking) {
-  const std::lock_guard lock(mutex_);
+inline bool ControllerState::Claim(const ChannelPtr& channel, const ResponseSlot& slot,
+                                   bool blocking) {
+  const std::lock_guard lock(lock_);
   if (stage_ == Stage::kInFlight) return false;
-  if (stage_ == Stage::kEnded) cancelled_.store(settling_, std::memory_order_relaxed);
+  if (stage_ == Stage::kEnded) cancelled_.store(settled_ != nullptr, std::memory_order_relaxed);
   blocking_ = blocking;
   if (blocking) {
     ended_.Reset();
   } else {
-    callbacks_due_.fetch_add(1, std::memory_order_relaxed);
-    AddReference();
+    ++callbacks_due_;
+    ++references_;
   }
+  slot_ = slot;
   stage_ = Stage::kInFlight;
   ++generation_;
-  channel_ = channel;
-  slot_ = slot;
+  channel_ = channel.get();
   return true;
 }
 
-void ControllerState::ClearOutcome() {
+inline void ControllerState::ClearOutcome() {
   response_attachment.clear();
   handler_may_have_run = false;
   has_connection = false;
@@ -41,62 +57,72 @@ void ControllerState::ClearOutcome() {
   received = {};
 }
 
-Status ControllerState::Prepare(ChannelCore& channel, std::optional<std::string_view> method_name,
-                                const RequestView& request_view) {
+[[gnu::always_inline]] inline Status ControllerState::Prepare(
+    ChannelCore& channel, std::optional<std::string_view> method_name,
+    const RequestView& request_view) {
   // First, since the request may be a view of the last call's results.
   Status serialized = request_view.AppendTo(&request.message);
   ClearOutcome();
-  GDRPC_RETURN_IF_ERROR(channel.status());
-  timeout = timeout_setting.value_or(channel.environment().options().timeout);
-  deadline = After(Clock::now(), std::max(timeout, Duration()));
+  if (!channel.status().ok()) return channel.status();
+  timeout = timeout_setting ? *timeout_setting : channel.environment().options().timeout;
+  // On its own loop the call is about to run, and shares a reading of the clock with its batch.
+  timed_ = !channel.loop()->IsCurrent();
+  if (timed_) deadline = After(Clock::now(), std::max(timeout, Duration()));
   if (!method_name) {
     method.clear();
     return {};
   }
   GDRPC_RETURN_IF_ERROR(method.Assign(*method_name));
   if (!serialized.ok()) return serialized;
-  GDRPC_RETURN_IF_ERROR(CheckStillRegistered(request.attachment));
-  if (destination) {
-    GDRPC_RETURN_IF_ERROR(CheckWritable(*destination));
-    GDRPC_RETURN_IF_ERROR(CheckStillRegistered(*destination));
+  if (!IOBufAccess::IsOwnHostRun(request.attachment)) {
+    GDRPC_RETURN_IF_ERROR(CheckStillRegistered(request.attachment));
   }
-  if (timeout <= Duration()) return {Code::kDeadlineExceeded, "the call's timeout is not above 0"};
-  if (stream && (destination || !request.attachment.empty())) {
-    GDRPC_ASSIGN_OR_RETURN(request.fence, Fence::Record(channel.environment(), *stream));
-  }
-  return {};
+  if (destination) GDRPC_RETURN_IF_ERROR(CheckDestination(*destination));
+  if (timeout <= Duration()) return NoTime();
+  if (!stream || (!destination && request.attachment.empty())) return {};
+  return RecordFence(channel.environment(), *stream);
 }
 
-Status ControllerState::CallAndWait(const ChannelPtr& channel,
-                                    std::optional<std::string_view> method_name,
-                                    const RequestView& request_view, ResponseSlot slot) {
+[[gnu::always_inline]] inline void ControllerState::FillSlot() {
+  if (status.ok()) {
+    status = response_in_frame ? slot_.Fill(*response_in_frame) : slot_.Fill(std::move(response));
+  }
+  if (!status.ok()) response_attachment.clear();
+}
+
+[[gnu::hot]] Status ControllerState::CallAndWait(const ChannelPtr& channel,
+                                                 std::optional<std::string_view> method_name,
+                                                 const RequestView& request_view,
+                                                 const ResponseSlot& slot) {
   if (!Claim(channel, slot, true)) return Busy();
   refusal_ = Prepare(*channel, method_name, request_view);
-  if (refusal_.ok() && Scheduler::AnyIsCurrent()) {
-    refusal_ = {Code::kInvalidArgument,
-                "a blocking call cannot be made on an event loop, as from a callback or an on_loop "
-                "handler: pass a callback"};
-  }
+  if (refusal_.ok() && Scheduler::AnyIsCurrent()) refusal_ = WouldDeadlock();
   if (!refusal_.ok()) {
     End(refusal_);
   } else if (!channel->loop()->Drive(this, ended_)) {
     End(RuntimeGone());
   }
   // A large response is better parsed here than on the loop.
-  if (status.ok()) status = slot.Fill(std::move(response));
-  if (!status.ok()) response_attachment.clear();
+  if (!response_in_frame) FillSlot();
   return status;
 }
 
-void ControllerState::CallThen(const ChannelPtr& channel, std::string_view method_name,
-                               const RequestView& request_view, ResponseSlot slot,
-                               Channel::Callback done) {
+[[gnu::hot]] void ControllerState::CallThen(const ChannelPtr& channel, std::string_view method_name,
+                                            const RequestView& request_view,
+                                            const ResponseSlot& slot, Channel::Callback&& done) {
   if (!Claim(channel, slot, false)) return done ? done(Busy()) : void();
-  done_ = std::move(done);
+  done_.swap(done);
   refusal_ = Prepare(*channel, method_name, request_view);
   EventLoop* loop = channel->loop();
+  const bool on_loop = loop != nullptr && loop->IsCurrent();
+  // A call from a callback takes over the last call's hold, which saves two locked instructions.
+  if (on_loop && running_callback_ != nullptr && running_callback_->channel == channel) {
+    kept_channel_.swap(running_callback_->channel);
+  } else {
+    kept_channel_ = channel;
+  }
   // The call may end, and its callback drop the channel, before the post returns.
-  const ChannelPtr keep = loop != nullptr && loop->IsCurrent() ? nullptr : channel;
+  const ChannelPtr keep = on_loop ? nullptr : channel;
   if (loop == nullptr || !loop->PostTask(this)) End(refusal_.ok() ? RuntimeGone() : refusal_);
 }
 
@@ -107,36 +133,39 @@ Channel::Callback ControllerState::PushTo(const CompletionQueue& queue, void* ta
 void ControllerState::Run() {
   if (!refusal_.ok()) return End(refusal_);
   if (cancelled_.load()) return End(Cancelled());
+  EventLoop& loop = *channel_->loop();
+  if (!timed_) deadline = After(loop.TaskTime(), timeout);
   began_ = true;
-  Begin(*channel_->loop());
+  Begin(loop);
   channel_->Start(*this);
 }
 
-void ControllerState::OnEnded() {
-  ChannelPtr channel;
-  Channel::Callback done;
-  Status outcome;
-  const bool blocking = blocking_;
+[[gnu::noinline]] void ControllerState::EndBlocking() {
+  if (response_in_frame) FillSlot();
   {
-    const std::lock_guard lock(mutex_);
-    if (!blocking) {
-      if (status.ok()) status = slot_.Fill(std::move(response));
-      if (!status.ok()) response_attachment.clear();
-      outcome = status;
-      done.swap(done_);
-    }
-    channel.swap(channel_);
+    const std::lock_guard lock(lock_);
     began_ = false;
     stage_ = Stage::kEnded;
   }
-  // A blocking caller's own reference lasts until here, so its thread is the one to recycle this.
-  if (blocking) return ended_.Open();
-  RunCallback(done, outcome);
-  DropReference();
+  // The caller's own reference lasts until here, so its thread is the one to recycle this.
+  ended_.Open();
 }
 
-void ControllerState::RunCallback(const Channel::Callback& done, const Status& outcome) {
-  const ControllerState* outer = std::exchange(in_callback_of_, this);
+void ControllerState::OnEnded() { blocking_ ? EndBlocking() : EndWithCallback(); }
+
+[[gnu::noinline]] void ControllerState::EndWithCallback() {
+  RunningCallback callback{this, std::move(kept_channel_)};
+  Channel::Callback done;
+  done.swap(done_);
+  Status outcome;
+  {
+    const std::lock_guard lock(lock_);
+    FillSlot();
+    if (!status.ok()) outcome = status;
+    began_ = false;
+    stage_ = Stage::kEnded;
+  }
+  RunningCallback* const outer = std::exchange(running_callback_, &callback);
   try {
     if (done) done(outcome);
   } catch (const std::exception& error) {
@@ -144,28 +173,38 @@ void ControllerState::RunCallback(const Channel::Callback& done, const Status& o
   } catch (...) {
     LOG(ERROR) << "gdrpc: a call's callback threw an exception";
   }
-  in_callback_of_ = outer;
-  if (callbacks_due_.fetch_sub(1) == 1) callbacks_due_.notify_all();
+  running_callback_ = outer;
+  DropReference(true);
+}
+
+inline void ControllerState::DropReference(bool of_a_callback) {
+  lock_.lock();
+  Latch* const settled =
+      of_a_callback && --callbacks_due_ == 0 ? std::exchange(settled_, nullptr) : nullptr;
+  const bool last = --references_ == 0;
+  lock_.unlock();
+  if (settled != nullptr) settled->Open();
+  if (last) delete this;
 }
 
 void ControllerState::Cancel() {
-  ChannelPtr channel;
+  std::shared_ptr<Scheduler> loop;
   uint64_t generation = 0;
   {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(lock_);
     if (stage_ == Stage::kEnded || cancelled_.exchange(true) || stage_ == Stage::kUnused) return;
-    channel = channel_;
+    loop = channel_->environment().loop;
+    if (loop == nullptr) return;
     generation = generation_;
-    AddReference();
+    ++references_;
   }
   const std::shared_ptr<ControllerState> self(this, [](ControllerState* s) { s->DropReference(); });
-  if (channel->loop() == nullptr) return;
-  channel->loop()->Post([self, generation] { self->CancelOnLoop(generation); });
+  loop->Post([self, generation] { self->CancelOnLoop(generation); });
 }
 
 void ControllerState::CancelOnLoop(uint64_t generation) {
   {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(lock_);
     if (generation != generation_ || stage_ != Stage::kInFlight || !began_) return;
   }
   // The call has begun on this loop, so nothing else can end it meanwhile. One that has not begun
@@ -176,20 +215,20 @@ void ControllerState::CancelOnLoop(uint64_t generation) {
 // Ends a call in flight, leaving its response alone, and waits for its callback to return. False if
 // a call is still in flight, because this thread cannot wait.
 bool ControllerState::Settle() {
-  if (callbacks_due_.load(std::memory_order_acquire) == 0) return true;
-  const bool can_wait = !Scheduler::AnyIsCurrent() && in_callback_of_ != this;
+  Latch settled;
+  bool can_wait = false;
   {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(lock_);
+    if (callbacks_due_ == 0) return true;
+    can_wait = !Scheduler::AnyIsCurrent() &&
+               (running_callback_ == nullptr || running_callback_->of != this);
     if (!can_wait && stage_ != Stage::kInFlight) return true;
-    settling_ = can_wait;
+    if (can_wait) settled_ = &settled;
     slot_ = {};
   }
   Cancel();
-  if (!can_wait) return false;
-  while (const int due = callbacks_due_.load()) callbacks_due_.wait(due);
-  const std::lock_guard lock(mutex_);
-  settling_ = false;
-  return true;
+  if (can_wait) settled.Wait();
+  return can_wait;
 }
 
 void ControllerState::Reset() {
@@ -201,7 +240,7 @@ void ControllerState::Reset() {
   on_progress = nullptr;
   timeout_setting.reset();
   stream.reset();
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(lock_);
   stage_ = Stage::kUnused;
   cancelled_.store(false, std::memory_order_relaxed);
 }

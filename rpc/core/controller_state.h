@@ -8,6 +8,7 @@
 #include <gdrpc/rpc/channel.h>
 #include <gdrpc/rpc/connection/client_call.h>
 #include <gdrpc/rpc/connection/recycled.h>
+#include <gdrpc/rpc/core/brief_lock.h>
 
 namespace gdrpc {
 
@@ -22,9 +23,10 @@ class ControllerState final : public ClientCall, public Task, public Recycled<Co
 
   // With no method, the call only waits for a connection.
   Status CallAndWait(const ChannelPtr& channel, std::optional<std::string_view> method_name,
-                     const RequestView& request_view, ResponseSlot slot);
+                     const RequestView& request_view, const ResponseSlot& slot);
   void CallThen(const ChannelPtr& channel, std::string_view method_name,
-                const RequestView& request_view, ResponseSlot slot, Channel::Callback done);
+                const RequestView& request_view, const ResponseSlot& slot,
+                Channel::Callback&& done);
   static Channel::Callback PushTo(const CompletionQueue& queue, void* tag);
 
   // Thread-safe.
@@ -37,33 +39,46 @@ class ControllerState final : public ClientCall, public Task, public Recycled<Co
  private:
   enum class Stage { kUnused, kInFlight, kEnded };
 
-  bool Claim(const ChannelPtr& channel, ResponseSlot slot, bool blocking);
+  // A callback that is running on this thread, and the channel that its call kept open.
+  struct RunningCallback {
+    const ControllerState* of;
+    ChannelPtr channel;
+  };
+
+  bool Claim(const ChannelPtr& channel, const ResponseSlot& slot, bool blocking);
   Status Prepare(ChannelCore& channel, std::optional<std::string_view> method_name,
                  const RequestView& request_view);
   void Run() override;
   void OnEnded() override;
+  void EndBlocking();
+  void EndWithCallback();
+  void FillSlot();
   void CancelOnLoop(uint64_t generation);
-  void RunCallback(const Channel::Callback& done, const Status& outcome);
   bool Settle();
   void ClearOutcome();
+  void DropReference(bool of_a_callback = false);
 
   // Set before the call is posted.
   Status refusal_;
   Channel::Callback done_;
   bool blocking_ = false;
+  bool timed_ = false;  // The deadline has been set.
   Latch ended_;
 
-  std::mutex mutex_;
+  BriefLock lock_;
   Stage stage_ = Stage::kUnused;
+  int references_ = 1;
+  int callbacks_due_ = 0;  // Counts from a call's start until its callback returns.
   uint64_t generation_ = 0;
-  ChannelPtr channel_;  // While in flight.
+  ChannelCore* channel_ = nullptr;  // While in flight.
+  ChannelPtr kept_channel_;         // The same, unless the caller blocks and so keeps it itself.
   ResponseSlot slot_;
-  bool began_ = false;     // Only the call's loop sets it.
-  bool settling_ = false;  // A call that a callback starts now is cancelled too.
+  bool began_ = false;  // Only the call's loop sets it.
+  // Opened when no callback is due. A call that a callback starts meanwhile is cancelled too.
+  Latch* settled_ = nullptr;
   std::atomic<bool> cancelled_{false};
-  std::atomic<int> callbacks_due_{0};  // Counts from a call's start until its callback returns.
 
-  static inline thread_local const ControllerState* in_callback_of_ = nullptr;
+  static inline thread_local RunningCallback* running_callback_ = nullptr;
 };
 
 }  // namespace gdrpc

@@ -9,7 +9,6 @@ namespace gdrpc {
 namespace {
 
 constexpr size_t kMagicSize = 4;
-constexpr size_t kKeptCapacity = 4096;
 
 size_t BodyToRead(const Frame& frame) { return frame.kind == FrameKind::kChunk ? 0 : frame.size; }
 
@@ -47,7 +46,7 @@ bool FrameReader::ReadHeader(const std::byte* header, Frame& frame) {
   return true;
 }
 
-FrameReader::Outcome FrameReader::Next(Bytes& input, Frame& frame) {
+FrameReader::Outcome FrameReader::NextOfAnyKind(Bytes& input, Frame& frame) {
   if (held_ != 0) return Assemble(input, frame);
   if (capacity_ > kKeptCapacity) {
     partial_.reset();

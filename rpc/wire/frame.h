@@ -71,16 +71,36 @@ class FrameReader {
 
   // Takes bytes from the front of `input`. The frame's body is valid until the next call, or as
   // long as the input, whichever is shorter.
-  Outcome Next(Bytes& input, Frame& frame);
+  Outcome Next(Bytes& input, Frame& frame) {
+    if (input.empty() && capacity_ <= kKeptCapacity) return Outcome::kNeedMore;
+    return TakeWholeCall(input, frame) ? Outcome::kFrame : NextOfAnyKind(input, frame);
+  }
 
   // After kBroken.
   const Status& error() const { return error_; }
 
  private:
+  static constexpr size_t kKeptCapacity = 4096;
+
   struct Free {
     void operator()(std::byte* memory) const { std::free(memory); }
   };
 
+  // Nearly every frame is a sound call that lies whole in the input.
+  bool TakeWholeCall(Bytes& input, Frame& frame) const {
+    if (held_ != 0 || input.size() < kFrameHeaderSize) return false;
+    const auto kind = static_cast<FrameKind>(Load32(input.data()));
+    const uint32_t size = Load32(input.data() + 4);
+    const uint32_t meta_size = Load32(input.data() + 8);
+    const Bytes rest = input.subspan(kFrameHeaderSize);
+    if (kind != FrameKind::kCall || size > rest.size() || size > max_body_ || meta_size > size) {
+      return false;
+    }
+    frame = {kind, size, meta_size, rest.first(size)};
+    input = rest.subspan(size);
+    return true;
+  }
+  Outcome NextOfAnyKind(Bytes& input, Frame& frame);
   bool CheckMagic(const std::byte* header);
   bool ReadHeader(const std::byte* header, Frame& frame);
   bool Gather(Bytes& input, size_t total);

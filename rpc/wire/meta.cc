@@ -7,86 +7,12 @@
 #include <gdrpc/butil/error.h>
 #include <gdrpc/butil/segment_cursor.h>
 #include <gdrpc/rpc/wire/meta.h>
+#include <gdrpc/rpc/wire/meta_fields.h>
 
 namespace gdrpc {
 namespace {
 
-using google::protobuf::internal::WireFormatLite;
-using google::protobuf::io::CodedInputStream;
-using google::protobuf::io::CodedOutputStream;
-
-constexpr uint32_t NumberTag(uint32_t field) { return field << 3; }
-constexpr uint32_t BytesTag(uint32_t field) { return field << 3 | 2; }
-
-// RpcMeta.
-constexpr uint32_t kRequest = BytesTag(1);
-constexpr uint32_t kResponse = BytesTag(2);
-constexpr uint32_t kCompressType = NumberTag(3);
-constexpr uint32_t kCorrelationId = NumberTag(4);
-constexpr uint32_t kAttachmentSize = NumberTag(5);
-constexpr uint32_t kStreamSettings = BytesTag(8);
-constexpr uint32_t kContentType = NumberTag(10);
-constexpr uint32_t kChecksumType = NumberTag(11);
-constexpr uint32_t kFlags = NumberTag(1000);
-constexpr uint32_t kCargo = BytesTag(1001);
-// RequestMeta.
-constexpr uint32_t kService = BytesTag(1);
-constexpr uint32_t kMethod = BytesTag(2);
-constexpr uint32_t kTimeoutMs = NumberTag(8);
-// ResponseMeta.
-constexpr uint32_t kErrorCode = NumberTag(1);
-constexpr uint32_t kErrorText = BytesTag(2);
-
-// Smaller buffers are cheaper to copy than to share.
-constexpr size_t kShareFrom = 4096;
-
-// Reads the fields of one message. A CodedInputStream costs more to set up than a meta takes to
-// read, so one is made only to skip a field.
-class Reader {
- public:
-  explicit Reader(std::string_view bytes) : at_(bytes.data()), end_(at_ + bytes.size()) {}
-
-  // `field` gets each tag, and returns whether it could read or skip the value.
-  template <typename Field>
-  [[gnu::always_inline]] bool ForEach(Field field) {
-    for (uint32_t tag = 0; at_ != end_;) {
-      if (!Read(tag) || !field(tag)) return false;
-    }
-    return true;
-  }
-
-  template <typename T>
-  [[gnu::always_inline]] bool Read(T& number) {
-    uint64_t value = 0;
-    for (int shift = 0; shift < 64 && at_ != end_; shift += 7) {
-      const auto byte = static_cast<uint8_t>(*at_++);
-      value |= uint64_t{byte & 0x7fU} << shift;
-      if (byte < 0x80) {
-        number = static_cast<T>(value);
-        return true;
-      }
-    }
-    return false;
-  }
-
-  [[gnu::always_inline]] bool Read(std::string_view& bytes) {
-    size_t size = 0;
-    if (!Read(size) || size > static_cast<size_t>(end_ - at_)) return false;
-    bytes = {std::exchange(at_, at_ + size), size};
-    return true;
-  }
-
-  bool Skip(uint32_t tag) {
-    CodedInputStream in(reinterpret_cast<const uint8_t*>(at_), static_cast<int>(end_ - at_));
-    const bool skipped = WireFormatLite::SkipField(&in, tag);
-    at_ += in.CurrentPosition();
-    return skipped;
-  }
-
- private:
-  const char* at_;
-  const char* end_;
-};
+using namespace meta_fields;  // NOLINT(google-build-using-namespace)
 
 bool ReadRequest(std::string_view bytes, Meta& meta) {
   meta.is_request = true;
@@ -139,54 +65,23 @@ bool ReadMeta(std::string_view bytes, Meta& meta) {
   });
 }
 
-// The two sinks that the fields are put into: the first measures, the second writes.
-struct Measure {
-  void Varint(uint64_t value) { size += CodedOutputStream::VarintSize64(value); }
-  void Raw(std::string_view bytes) { size += bytes.size(); }
-  size_t size = 0;
-};
-
-struct Write {
-  void Varint(uint64_t value) { at = CodedOutputStream::WriteVarint64ToArray(value, at); }
-  void Raw(std::string_view bytes) {
-    if (!bytes.empty()) std::memcpy(at, bytes.data(), bytes.size());
-    at += bytes.size();
-  }
-  uint8_t* at;
-};
-
-template <typename Sink>
-[[gnu::always_inline]] inline void PutNumber(Sink& sink, uint32_t tag, int64_t value) {
-  if (value == 0) return;
-  sink.Varint(tag);
-  sink.Varint(value);
-}
-
-template <typename Sink>
-[[gnu::always_inline]] inline void PutBytes(Sink& sink, uint32_t tag, std::string_view bytes) {
-  sink.Varint(tag);
-  sink.Varint(bytes.size());
-  sink.Raw(bytes);
-}
-
-template <typename Sink>
-void PutNested(Sink& sink, const Meta& meta) {
+std::byte* WriteMeta(const Meta& meta, std::byte* at) {
+  Writer out(at);
+  std::byte* const nested = out.BeginNested(meta.is_request ? kRequest : kResponse);
   if (meta.is_request) {
-    PutBytes(sink, kService, meta.service);
-    PutBytes(sink, kMethod, meta.method);
-    PutNumber(sink, kTimeoutMs, meta.timeout_ms);
+    out.String(kService, meta.service);
+    out.String(kMethod, meta.method);
+    out.Number(kTimeoutMs, meta.timeout_ms);
   } else {
-    PutNumber(sink, kErrorCode, meta.error_code);
-    if (!meta.error_text.empty()) PutBytes(sink, kErrorText, meta.error_text);
+    out.Number(kErrorCode, meta.error_code);
+    if (!meta.error_text.empty()) out.String(kErrorText, meta.error_text);
   }
-}
-
-template <typename Sink>
-void PutRest(Sink& sink, const Meta& meta) {
-  PutNumber(sink, kCorrelationId, static_cast<int64_t>(meta.correlation_id));
-  PutNumber(sink, kAttachmentSize, meta.attachment_size);
-  PutNumber(sink, kFlags, meta.flags);
-  if (!meta.cargo.empty()) PutBytes(sink, kCargo, meta.cargo);
+  out.EndNested(nested);
+  out.Number(kCorrelationId, static_cast<int64_t>(meta.correlation_id));
+  out.Number(kAttachmentSize, meta.attachment_size);
+  out.Number(kFlags, meta.flags);
+  if (!meta.cargo.empty()) out.String(kCargo, meta.cargo);
+  return out.position();
 }
 
 std::byte* CopyOut(IOBuf& from, std::byte* to) {
@@ -218,6 +113,13 @@ void ShareOrCopy(IOBuf& from, IOBuf& out) {
 }
 
 }  // namespace
+
+const char* meta_fields::SkipField(uint32_t tag, const char* at, const char* end) {
+  google::protobuf::io::CodedInputStream in(reinterpret_cast<const uint8_t*>(at),
+                                            static_cast<int>(end - at));
+  const bool skipped = google::protobuf::internal::WireFormatLite::SkipField(&in, tag);
+  return skipped ? at + in.CurrentPosition() : nullptr;
+}
 
 bool ReadCallFrame(const Frame& frame, CallFrame& call) {
   if (!ReadMeta({reinterpret_cast<const char*>(frame.body.data()), frame.word}, call.meta)) {
@@ -252,24 +154,19 @@ Status CheckCallFrame(const CallFrame& call, Code code) {
 
 void WriteCallFrame(Meta& meta, IOBuf& message, IOBuf& attachment, IOBuf& out) {
   meta.attachment_size = static_cast<int32_t>(attachment.size());
-  Measure nested;
-  PutNested(nested, meta);
-  Measure whole{1 + nested.size};
-  whole.Varint(nested.size);
-  PutRest(whole, meta);
-
   const size_t rest = message.size() + attachment.size();
   const bool small = rest < kShareFrom;
-  std::byte* frame = IOBufAccess::Extend(out, kFrameHeaderSize + whole.size + (small ? rest : 0));
-  StoreFrameHeader(frame, FrameKind::kCall, whole.size + rest, static_cast<uint32_t>(whole.size));
-  Write write{reinterpret_cast<uint8_t*>(frame + kFrameHeaderSize)};
-  write.Varint(meta.is_request ? kRequest : kResponse);
-  write.Varint(nested.size);
-  PutNested(write, meta);
-  PutRest(write, meta);
+  const size_t room = kFrameHeaderSize + kMetaWithoutStrings + meta.service.size() +
+                      meta.method.size() + meta.error_text.size() + meta.cargo.size() +
+                      (small ? rest : 0);
+  std::byte* const frame = IOBufAccess::Extend(out, room, small ? kBatchBlockSize : 0);
+  std::byte* const after_meta = WriteMeta(meta, frame + kFrameHeaderSize);
+  const size_t meta_size = after_meta - frame - kFrameHeaderSize;
+  StoreFrameHeader(frame, FrameKind::kCall, meta_size + rest, static_cast<uint32_t>(meta_size));
+  IOBufAccess::Retract(out, room - kFrameHeaderSize - meta_size - (small ? rest : 0));
 
   if (small) {
-    CopyOut(attachment, CopyOut(message, reinterpret_cast<std::byte*>(write.at)));
+    CopyOut(attachment, CopyOut(message, after_meta));
   } else {
     ShareOrCopy(message, out);
     ShareOrCopy(attachment, out);

@@ -1,7 +1,7 @@
 #pragma once
 
-// brpc's RpcMeta, with gdrpc's two extra fields. It is on every call's path, so it is coded field
-// by field, with no message object and no allocation.
+// brpc's RpcMeta, with gdrpc's two extra fields. It is coded field by field, with no message object
+// and no allocation.
 
 #include <cstdint>
 #include <string_view>
@@ -16,6 +16,11 @@ namespace gdrpc {
 inline constexpr uint32_t kFlagRequireDirect = 1;  // Request: fail rather than stage.
 inline constexpr uint32_t kFlagReplyToDevice = 2;  // Request: the reply lands in device memory.
 inline constexpr uint32_t kFlagNotRun = 4;         // Failed reply: the handler did not run.
+
+// Smaller buffers are cheaper to copy into a frame than to share.
+inline constexpr size_t kShareFrom = 4096;
+// A small frame's block has room for those that follow it before the next write.
+inline constexpr size_t kBatchBlockSize = 8192;
 
 // The views point into the frame, or into whatever the writer chose.
 struct Meta {

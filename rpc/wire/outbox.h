@@ -13,12 +13,7 @@ class Outbox {
  public:
   // Where to append a frame that keeps its order.
   IOBuf& InOrder() {
-    if (waiting_.empty() && ready_.size() < kReadyLimit) return ready_;
-    if (waiting_.empty() || waiting_.back().size() >= kBatchSize) {
-      if (!waiting_.empty()) sealed_bytes_ += waiting_.back().size();
-      waiting_.Push({});
-    }
-    return waiting_.back();
+    return waiting_.empty() && ready_.size() < kReadyLimit ? ready_ : LastBatch();
   }
 
   // Where to append a frame that may pass others.
@@ -26,21 +21,33 @@ class Outbox {
 
   // The next bytes for the wire, ending with a whole frame. The transport pops what it sends.
   IOBuf& Ready() {
-    while (!waiting_.empty() && ready_.size() < kReadyLimit) {
-      if (waiting_.size() > 1) sealed_bytes_ -= waiting_.front().size();
-      ready_.append(waiting_.Pop());
-    }
+    if (!waiting_.empty()) Refill();
     return ready_;
   }
 
   size_t size() const {
-    return ready_.size() + sealed_bytes_ +
-           (waiting_.empty() ? 0 : waiting_[waiting_.size() - 1].size());
+    if (waiting_.empty()) return ready_.size();
+    return ready_.size() + sealed_bytes_ + waiting_[waiting_.size() - 1].size();
   }
 
  private:
   static constexpr size_t kReadyLimit = 256 << 10;
   static constexpr size_t kBatchSize = 64 << 10;
+
+  [[gnu::noinline]] IOBuf& LastBatch() {
+    if (waiting_.empty() || waiting_.back().size() >= kBatchSize) {
+      if (!waiting_.empty()) sealed_bytes_ += waiting_.back().size();
+      waiting_.Push({});
+    }
+    return waiting_.back();
+  }
+
+  [[gnu::noinline]] void Refill() {
+    while (!waiting_.empty() && ready_.size() < kReadyLimit) {
+      if (waiting_.size() > 1) sealed_bytes_ -= waiting_.front().size();
+      ready_.append(waiting_.Pop());
+    }
+  }
 
   IOBuf ready_;
   Ring<IOBuf> waiting_;

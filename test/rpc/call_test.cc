@@ -92,6 +92,67 @@ TEST_P(TransportTest, FailedCallsGetTheirCodeAndLeaveTheConnectionOpen) {
   EXPECT_OK(bystander.Wait());
 }
 
+// On a loop, calls in a row reuse one call object and one pair of messages.
+TEST_P(TransportTest, ACallSeesNothingOfTheOneBefore) {
+  add_methods = [this](Server& server) {
+    const auto act = [this](ServerCall& call, const Text& in, Text* out) {
+      EXPECT_FALSE(out->has_message() || call.caller_left());
+      EXPECT_TRUE(call.response().empty() && call.response_attachment().empty());
+      EXPECT_EQ(call.request_attachment().size(), in.message().size());
+      EXPECT_EQ(call.deadline() == std::chrono::steady_clock::time_point::max(),
+                in.message() == "patient");
+      *out = in;
+      call.response_attachment() = call.request_attachment();
+      call.OnCallerLeft([] { ADD_FAILURE() << "told of another call's caller"; });
+      if (in.message() == "early") call.Reply(in);
+      if (in.message() == "thread") std::thread([&] { call.Reply(in); }).join();
+      if (in.message() == "hold") {
+        call.OnCallerLeft({});
+        calls.Put(call.Defer());
+      }
+      return in.message() == "fail" ? Status(Code{77}, "no") : Status();
+    };
+    server.Handle<Text, Text>("test.Reuse/Act", act, {}, {.on_loop = true});
+  };
+  Start();
+  for (const std::string act : {"a", "fail", "", "early", "patient", "thread", "hold", "b"}) {
+    AsyncCall call;
+    if (act == "patient") call.set_timeout(kNoTimeout);
+    call.request_attachment().append(act);
+    call.Start(channel(), "test.Reuse/Act", TextOf(act).SerializeAsString());
+    if (act == "hold") {
+      const ServerCall held = calls.Take();
+      call.Cancel();
+      EXPECT_FAILS(call.Wait(), Code::kCancelled);
+      EXPECT_TRUE(Eventually([&] { return held.caller_left(); }));
+    } else if (act == "fail") {
+      EXPECT_FAILS(call.Wait(), Code{77});
+    } else {
+      ASSERT_OK(call.Wait());
+      EXPECT_EQ(call.response(), TextOf(act).SerializeAsString());
+      EXPECT_EQ(Must(call.response_attachment().to_string()), act);
+    }
+  }
+}
+
+// Its deadline runs from its own start, however long the loop's turn has been by then.
+TEST_P(TransportTest, ACallFromACallbackGetsItsWholeTimeout) {
+  Start();
+  Controller call;
+  Inbox<std::chrono::nanoseconds> lasted;
+  channel().Call(kEcho, call, "", nullptr, [&](const Status&) {
+    std::this_thread::sleep_for(50ms);
+    call.set_timeout(100ms);
+    channel().Call(kHold, call, "", nullptr,
+                   [&, start = std::chrono::steady_clock::now()](const Status& status) {
+                     EXPECT_FAILS(status, Code::kDeadlineExceeded);
+                     lasted.Put(std::chrono::steady_clock::now() - start);
+                   });
+  });
+  EXPECT_GE(lasted.Take(), 100ms);
+  server().Stop(0s);  // So that no handler is still on its way to `calls`.
+}
+
 TEST_P(TransportTest, LargeMessagesCrossUpToTheLimit) {
   server_options.max_message_size = 3 * kMiB;
   server_options.max_attachment_size = 2 * kMiB;

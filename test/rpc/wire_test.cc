@@ -6,6 +6,7 @@
 #include <gdrpc/gdrpc.h>
 #include <gdrpc/rpc/wire/meta.h>
 #include <gdrpc/rpc/wire/outbox.h>
+#include <gdrpc/rpc/wire/plain_frame.h>
 #include <gdrpc/test/rpc/pattern.h>
 #include <gdrpc/test/rpc/raw_socket.h>
 
@@ -89,6 +90,72 @@ TEST(MetaTest, AgreesWithProtobuf) {
     ASSERT_TRUE(damaged || ours.meta.correlation_id == meta.correlation_id);
   }
   EXPECT_GT(accepted, 10'000);
+}
+
+TEST(PlainFrameTest, AgreesWithTheFullMeta) {
+  std::mt19937_64 random(3);
+  int damaged_but_read = 0;
+  for (int i = 0; i < 20'000; ++i) {
+    const bool request = i % 2 == 0;
+    const std::string service(request ? random() % 250 : 0, 's');
+    const std::string message = Pattern(i, random() % 3 * (random() % 20));
+    const std::string attachment = Pattern(i + 1, random() % 3 * (random() % 100));
+    const PlainFrame sent{service,
+                          request ? "M" : "",
+                          request ? static_cast<int32_t>(random() >> (random() % 64)) : 0,
+                          1 + (random() >> (1 + random() % 63)),
+                          AsBytes(message),
+                          AsBytes(attachment)};
+    IOBuf plain;
+    request ? sent.WriteRequest(plain) : sent.WriteReply(plain);
+    Meta meta{.is_request = request,
+              .service = sent.service,
+              .method = sent.method,
+              .timeout_ms = sent.timeout_ms,
+              .correlation_id = sent.correlation_id};
+    IOBuf buffers[] = {IOBuf(message), IOBuf(attachment), IOBuf()};
+    WriteCallFrame(meta, buffers[0], buffers[1], buffers[2]);
+    std::string bytes = Must(plain.to_string());
+    ASSERT_EQ(bytes, Must(buffers[2].to_string()));
+
+    Frame frame;
+    Bytes input = AsBytes(bytes);
+    ASSERT_EQ(FrameReader(kMiB).Next(input, frame), FrameReader::Outcome::kFrame);
+    const bool damaged = i % 4 > 1;
+    if (damaged) bytes[kFrameHeaderSize + random() % frame.word] = static_cast<char>(random());
+    PlainFrame got;
+    if (!(request ? got.ReadRequest(frame) : got.ReadReply(frame))) {
+      ASSERT_TRUE(damaged);
+      continue;
+    }
+    damaged_but_read += damaged ? 1 : 0;
+    CallFrame full;
+    ASSERT_TRUE(ReadCallFrame(frame, full));
+    ASSERT_OK(CheckCallFrame(full, Code::kBadRequest));
+    const auto view = [](Bytes span) { return std::pair(span.data(), span.size()); };
+    ASSERT_EQ(std::tuple(request, got.service, got.method, got.timeout_ms, got.correlation_id),
+              std::tuple(full.meta.is_request, full.meta.service, full.meta.method,
+                         full.meta.timeout_ms, full.meta.correlation_id));
+    ASSERT_EQ(view(got.message), view(full.message));
+    ASSERT_EQ(view(got.attachment), view(full.attachment));
+  }
+  EXPECT_GT(damaged_but_read, 1000);
+}
+
+TEST(ShortTextTest, EveryByteOfEveryLengthCounts) {
+  for (size_t size = 0; size < 40; ++size) {
+    const std::string text = Pattern(size, size);
+    std::string copy(size + 2, '|');
+    CopyShortText(text, reinterpret_cast<std::byte*>(&copy[1]));
+    ASSERT_EQ(copy, "|" + text + "|");
+    ASSERT_TRUE(SameShortText(text, copy.substr(1, size)));
+    ASSERT_FALSE(SameShortText(text, copy.substr(1)));
+    for (size_t i = 0; i < size; ++i) {
+      std::string other = text;
+      other[i] ^= 1;
+      ASSERT_FALSE(SameShortText(text, other)) << "byte " << i << " of " << size;
+    }
+  }
 }
 
 TEST(OutboxTest, UrgentFramesPassABacklog) {

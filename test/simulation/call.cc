@@ -131,10 +131,7 @@ void Call::Start(ClientConnection& connection) {
   request.require_direct = direct_;
   if (destination_size_)
     destination = reply_destination_.Destination(*destination_size_, on_stream);
-  if (on_stream) {
-    Result<std::shared_ptr<Fence>> fence = Fence::Record(client.environment(), &client_kernel_);
-    if (fence.ok()) request.fence = *std::move(fence);
-  }
+  if (on_stream) (void)RecordFence(client.environment(), &client_kernel_);
 
   if (random.OneIn(8)) CancelAt(world_.now() + 2 * world_.SomeTime());
   on_progress = [this, cancel_odds = random.Pick<size_t>({0, 0, 0, 0, 6})](const Progress& now) {
@@ -181,6 +178,7 @@ void Call::OnEnded() {
   world_.Trace("call {} ends: {}", index_, status.ok() ? "ok" : status.message());
   world_.Check(++ends_ == 1, "call {} ended twice", index_);
   ended_at_ = world_.now();
+  if (response_in_frame) response.append(response_in_frame->data(), response_in_frame->size());
   const Host& client = setting_.client;
   const Duration late = ended_at_ - std::max(give_up_at_, client.process.last_thaw());
   world_.Check(late <= client.options().grace + kWindDown,
