@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <cstring>
 #include <mutex>
 #include <vector>
 
@@ -19,6 +20,7 @@ using Clock = std::chrono::steady_clock;
 // One call after another, all from the same buffer, which is ours again whenever a call has ended.
 struct Slot {
   IOBuf source;
+  std::byte* bytes = nullptr;  // The source's, which are contiguous.
   uint64_t stamp = 0;
   Clock::time_point started;
   example::EchoResponse response;
@@ -62,13 +64,14 @@ class Round {
  private:
   void CallAndWait(Slot& slot) {
     slot.started = Clock::now();
-    while (Prepare(slot) &&
-           Finish(slot, channel_.Call(example::kEchoMethod, slot.call, request_, &slot.response))) {
-    }
+    do {
+      Prepare(slot);
+    } while (
+        Finish(slot, channel_.Call(example::kEchoMethod, slot.call, request_, &slot.response)));
   }
 
   void Call(Slot& slot) {
-    if (!Prepare(slot)) return Stop();
+    Prepare(slot);
     // Two pointers fit inside a std::function, so this does not allocate.
     channel_.Call(
         example::kEchoMethod, slot.call, request_, &slot.response,
@@ -80,47 +83,52 @@ class Round {
     if (--running_ == 0) all_stopped_.notify_one();
   }
 
-  bool Prepare(Slot& slot) {
+  void Prepare(Slot& slot) const {
     // No two slots share a stamp, and an odd step changes even a one-byte stamp.
     slot.stamp += slots_.size() | 1;
+    if (has_tail_stamp()) {
+      std::memcpy(slot.bytes, &slot.stamp, sizeof(slot.stamp));
+      std::memcpy(slot.bytes + size_ - sizeof(slot.stamp), &slot.stamp, sizeof(slot.stamp));
+    } else if (stamp_size_ != 0) {
+      std::memcpy(slot.bytes, &slot.stamp, stamp_size_);
+    }
     slot.call.request_attachment() = slot.source;
-    return Tally(Stamp(slot));
   }
 
   // Says whether the slot goes on.
   bool Finish(Slot& slot, const Status& status) {
-    if (!Tally(status) || !Tally(Check(slot))) return false;
-    slot.call.response_attachment().clear();
+    IOBuf& reply = slot.call.response_attachment();
+    if (!Tally(status) || !Tally(Check(reply, slot.stamp))) return false;
+    reply.clear();
     const Clock::time_point now = Clock::now();
     latencies_.Record(now - slot.started);
     slot.started = now;
     return now < end_ && errors_.load(std::memory_order_relaxed) == 0;
   }
 
-  bool has_tail_stamp() const { return size_ >= 2 * stamp_size_; }
+  bool has_tail_stamp() const { return stamp_size_ != 0 && size_ >= 2 * sizeof(uint64_t); }
 
-  Status Stamp(Slot& slot) const {
-    if (stamp_size_ == 0) return {};
-    GDRPC_RETURN_IF_ERROR(slot.source.copy_from(&slot.stamp, stamp_size_));
-    if (!has_tail_stamp()) return {};
-    return slot.source.copy_from(&slot.stamp, stamp_size_, size_ - stamp_size_);
-  }
-
-  Status Check(Slot& slot) const {
-    const IOBuf& reply = slot.call.response_attachment();
+  Status Check(const IOBuf& reply, uint64_t stamp) const {
     if (reply.size() != size_) {
       return {Code::kBadResponse, fmt::format("a reply has {} bytes, not {}", reply.size(), size_)};
     }
     if (stamp_size_ == 0) return {};
-    uint64_t head = slot.stamp;
-    uint64_t tail = slot.stamp;
-    GDRPC_RETURN_IF_ERROR(reply.copy_to(&head, stamp_size_));
-    if (has_tail_stamp()) {
-      GDRPC_RETURN_IF_ERROR(reply.copy_to(&tail, stamp_size_, size_ - stamp_size_));
+    uint64_t head = stamp;
+    uint64_t tail = stamp;
+    const IOBuf::Part first = reply.part(0);
+    if (has_tail_stamp() && first.size == size_ && !first.location.on_device()) {
+      const auto* bytes = static_cast<const std::byte*>(first.data);
+      std::memcpy(&head, bytes, sizeof(head));
+      std::memcpy(&tail, bytes + size_ - sizeof(tail), sizeof(tail));
+    } else {
+      GDRPC_RETURN_IF_ERROR(reply.copy_to(&head, stamp_size_));
+      if (has_tail_stamp()) {
+        GDRPC_RETURN_IF_ERROR(reply.copy_to(&tail, stamp_size_, size_ - stamp_size_));
+      }
     }
-    if (head == slot.stamp && tail == slot.stamp) return {};
-    return {Code::kBadResponse, fmt::format("a reply has the stamps {:#x} and {:#x}, not {:#x}",
-                                            head, tail, slot.stamp)};
+    if (head == stamp && tail == stamp) return {};
+    return {Code::kBadResponse,
+            fmt::format("a reply has the stamps {:#x} and {:#x}, not {:#x}", head, tail, stamp)};
   }
 
   bool Tally(const Status& status) {
@@ -135,7 +143,7 @@ class Round {
   const size_t stamp_size_;
   example::EchoRequest request_;
 
-  LatencyHistogram latencies_;
+  LatencyHistogram latencies_;  // One channel's callbacks never run at once.
   std::atomic<uint64_t> errors_ = 0;
   Status
       first_error_;  // Written by whoever counts the first error, and read once all have stopped.
@@ -153,6 +161,7 @@ Result<LoadResult> RunEchoLoad(const Node& node, const Channel& channel, size_t 
   for (size_t i = 0; i < slots.size(); ++i) {
     slots[i].stamp = i;
     GDRPC_ASSIGN_OR_RETURN(slots[i].source, node.Allocate(size));
+    slots[i].bytes = static_cast<std::byte*>(slots[i].source.part(0).data);
     // Unwritten pages are all one cached page of zeros, which would flatter the figures.
     GDRPC_RETURN_IF_ERROR(FillRandom(i, &slots[i].source));
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <bit>
 #include <chrono>
 #include <cmath>
@@ -12,18 +11,18 @@
 namespace gdrpc {
 
 // Counts durations in a fixed set of buckets, 64 for each power of two, so a quantile is within 1%.
-// Any thread may record; read once they have finished.
+// For one thread at a time.
 class LatencyHistogram {
  public:
   void Record(std::chrono::nanoseconds latency) {
     const uint64_t value = std::max<int64_t>(latency.count(), 0);
     const unsigned shift = std::bit_width(value / (2 * kSteps));
-    counts_[shift * kSteps + (value >> shift)].fetch_add(1, std::memory_order_relaxed);
+    ++counts_[shift * kSteps + (value >> shift)];
   }
 
   uint64_t count() const {
     uint64_t total = 0;
-    for (const auto& bucket : counts_) total += bucket;
+    for (const uint64_t bucket : counts_) total += bucket;
     return total;
   }
 
@@ -39,7 +38,7 @@ class LatencyHistogram {
 
  private:
   static constexpr size_t kSteps = 64;
-  std::array<std::atomic<uint64_t>, 64 * kSteps> counts_{};
+  std::array<uint64_t, 64 * kSteps> counts_{};
 };
 
 }  // namespace gdrpc
