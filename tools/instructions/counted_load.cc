@@ -5,8 +5,10 @@
 #include <valgrind/callgrind.h>
 
 #include <algorithm>
+#include <atomic>
 #include <future>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -25,6 +27,7 @@ namespace {
 
 using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 
+constexpr char kEchoBytes[] = "count.Bytes/Echo";
 constexpr char kStorePages[] = "count.Pages/Store";
 constexpr size_t kCallSize = 64;
 constexpr size_t kPageSize = 4 * kKiB;
@@ -65,12 +68,20 @@ class Cache {
   std::vector<uint32_t> ids_ = std::vector<uint32_t>(kPagesPerLayer);
 };
 
-// Echo calls as `throughput` makes them: blocking at depth 1, else each from the last's callback.
+// Whether an echo has protobuf messages beside its attachment, as those of `throughput` do.
+enum class Api { kTyped, kBytes };
+
+// Echo calls: blocking at depth 1, else each from the last one's callback.
 class Echoes {
  public:
-  Echoes(const Channel& channel, IOBuf bytes, size_t depth)
-      : channel_(channel), bytes_(std::move(bytes)), slots_(depth) {
-    request_.set_message("");
+  Echoes(const Channel& channel, Api api, IOBuf bytes, size_t depth)
+      : channel_(channel),
+        method_(api == Api::kTyped ? example::kEchoMethod : kEchoBytes),
+        bytes_(std::move(bytes)),
+        request_(api == Api::kTyped ? RequestView(message_) : ""),
+        slots_(depth) {
+    message_.set_message("");
+    for (Slot& slot : slots_) slot.response = api == Api::kTyped ? &slot.message : nullptr;
   }
 
   Status Run(size_t calls) {
@@ -85,39 +96,43 @@ class Echoes {
     return failure_;
   }
 
-  const IOBuf& last_reply() { return slots_.back().call.response_attachment(); }
+  const IOBuf& last_reply() const { return last_reply_; }
 
  private:
   struct Slot {
     size_t left = 0;
-    example::EchoResponse response;
+    example::EchoResponse message;
+    ResponseSlot response;
     Controller call;
   };
 
   Status RunBlocking(Slot& slot, size_t calls) {
     for (size_t i = 0; i < calls; ++i) {
       slot.call.request_attachment() = bytes_;
-      GDRPC_RETURN_IF_ERROR(
-          channel_.Call(example::kEchoMethod, slot.call, request_, &slot.response));
+      GDRPC_RETURN_IF_ERROR(channel_.Call(method_, slot.call, request_, slot.response));
     }
+    last_reply_ = std::move(slot.call.response_attachment());
     return {};
   }
 
   void Call(Slot& slot) {
     slot.call.request_attachment() = bytes_;
-    channel_.Call(example::kEchoMethod, slot.call, request_, &slot.response,
-                  [this, &slot](const Status& status) {
-                    if (!status.ok()) failure_ = status;
-                    if (--slot.left != 0) return Call(slot);
-                    if (--running_ == 0) stopped_.set_value();
-                  });
+    channel_.Call(method_, slot.call, request_, slot.response, [this, &slot](const Status& status) {
+      if (!status.ok()) failure_ = status;
+      if (--slot.left != 0) return Call(slot);
+      last_reply_ = std::move(slot.call.response_attachment());
+      if (--running_ == 0) stopped_.set_value();
+    });
   }
 
   const Channel& channel_;
+  const std::string_view method_;
   const IOBuf bytes_;
-  example::EchoRequest request_;
+  example::EchoRequest message_;
+  const RequestView request_;
   size_t running_ = 0;
   Status failure_;
+  IOBuf last_reply_;
   std::promise<void> stopped_;
   std::vector<Slot> slots_;
 };
@@ -125,7 +140,7 @@ class Echoes {
 class Bench {
  public:
   Status Start();
-  Status CountCalls(size_t depth, size_t calls);
+  Status CountCalls(Api api, size_t depth, size_t calls);
   Status CountPages(size_t layers);
 
  private:
@@ -156,6 +171,11 @@ Status Bench::Start() {
         return Status();
       },
       {}, {.on_loop = true});
+  const auto echo_bytes = [](ServerCall& call) {
+    call.response_attachment() = std::move(call.request_attachment());
+    return Status();
+  };
+  server_.Handle(kEchoBytes, echo_bytes, {}, {.on_loop = true});
   const auto place = [this](Placement placement) {
     Result<IOBuf> pages = destination_.load()->Pages();
     pages.ok() ? placement.Accept(*std::move(pages)) : placement.Reject(pages.status());
@@ -198,14 +218,14 @@ Status Bench::Count(const std::string& job, size_t units, Work work) {
   return {};
 }
 
-Status Bench::CountCalls(size_t depth, size_t calls) {
+Status Bench::CountCalls(Api api, size_t depth, size_t calls) {
   GDRPC_ASSIGN_OR_RETURN(IOBuf bytes, client_.Allocate(kCallSize));
   GDRPC_RETURN_IF_ERROR(FillRandom(depth, &bytes));
-  Echoes echoes(*channel_, bytes, depth);
+  Echoes echoes(*channel_, api, bytes, depth);
   fabric_.WaitInEmptyPolls(20ms);
   GDRPC_RETURN_IF_ERROR(echoes.Run(calls / 4));
-  GDRPC_RETURN_IF_ERROR(
-      Count(fmt::format("call_depth_{}", depth), calls, [&] { return echoes.Run(calls); }));
+  const std::string job = fmt::format("call{}_depth_{}", api == Api::kTyped ? "" : "_bytes", depth);
+  GDRPC_RETURN_IF_ERROR(Count(job, calls, [&] { return echoes.Run(calls); }));
   if (echoes.last_reply().size() != kCallSize) return {Code::kBadResponse, "a reply is cut short"};
   return CheckRandom(depth, echoes.last_reply());
 }
@@ -229,8 +249,10 @@ Status Bench::CountPages(size_t layers) {
 Status RunJobs() {
   Bench bench;
   GDRPC_RETURN_IF_ERROR(bench.Start());
-  GDRPC_RETURN_IF_ERROR(bench.CountCalls(1, 2048));
-  GDRPC_RETURN_IF_ERROR(bench.CountCalls(64, 16384));
+  for (const Api api : {Api::kTyped, Api::kBytes}) {
+    GDRPC_RETURN_IF_ERROR(bench.CountCalls(api, 1, 2048));
+    GDRPC_RETURN_IF_ERROR(bench.CountCalls(api, 64, 16384));
+  }
   GDRPC_RETURN_IF_ERROR(bench.CountPages(8));
   return bench.CountPages(80);
 }
