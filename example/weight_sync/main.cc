@@ -18,7 +18,7 @@ DEFINE_string(server, "",
               "reach the next by that address.");
 DEFINE_int32(receivers, 1, "With no address, how many receiver processes to start.");
 DEFINE_int32(scale, 256, "Divides each tensor's size; 1 is the full 16 GB. The same on all sides.");
-DEFINE_int32(depth, 4, "Tensors in flight, for each receiver.");
+DEFINE_int32(depth, 16, "Tensors in flight, for each receiver.");
 DEFINE_uint64(seed, 1, "Decides the sender's weights.");
 DEFINE_bool(warmup, false, "Begin with an update that is not timed, in which memory gets mapped.");
 DEFINE_int32(rounds, 1, "How many updates to time.");

@@ -90,7 +90,7 @@ test_CeilingsMoveAndCheckEveryShape() {
 test_LoadRunsOnDeviceMemory() {
   succeeds load --memory=emulated --size=256K --page_size=0,4K --pieces=2 --copy --seconds=0.01
   [[ $(wc -l <"$out") == 2 ]] || fail "not a line for each page size"
-  json '.page_size == 4096 and .calls >= 8 and .copy_gb_per_s > 0'
+  json '.page_size == 4096 and .calls >= 8 and .copy_gb_per_s > 0 and .async_copy_gb_per_s > 0'
   succeeds load --scenario=connections --connections=20 --loops=3 --seconds=0.01
   json '.connections == 20 and .server_loops_used == 3'
 }

@@ -150,7 +150,7 @@ job_rows() {
 }
 
 section_jobs() {
-  local pages=$((1024 / shrink)) scale=$((64 * shrink))
+  local pages=$((1024 / shrink)) scale=$((32 * shrink))
   note "One way, so bytes count once. The ceiling moves the same pieces by one thread's memcpy for" \
     "shm, and by a bare socket for TCP. Pool memory is from Runtime::Allocate."
   job_rows "KV cache, 8 x $pages x 32 KiB" kv_transfer --layers=8 --pages=$pages --page_size=32K

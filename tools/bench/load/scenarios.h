@@ -25,7 +25,7 @@ struct Bench {
 };
 
 // Fetches the server's arena again and again, into a destination for each call in flight. With
-// `also_copy` it then times gdrpc::Copy on the same shape within this process.
+// `also_copy` it then times Copy and CopyAsync on the same shape within this process.
 Result<Json> MeasureOneWay(const Bench& bench, const ArenaShape& shape, bool also_copy);
 
 // Starts small calls at a steady pace, on a channel that fetches one piece after another.

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <atomic>
 #include <deque>
+#include <functional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -64,7 +66,7 @@ class Fetches {
                 {"gb_per_s", static_cast<double>(shape_.piece_size) / per_call / 1e9}};
   }
 
-  const Arena& destination() const { return slots_[0].arena; }
+  const Arena& destination(size_t slot) const { return slots_[slot].arena; }
 
  private:
   struct Slot {
@@ -93,24 +95,54 @@ class Fetches {
   std::vector<Slot> slots_;
 };
 
-// In GB/s.
-Result<double> TimeCopies(const Bench& bench, const ArenaShape& shape, const Arena& destination) {
-  GDRPC_ASSIGN_OR_RETURN(const Arena source, Arena::Allocate(bench.node, shape, Arena::kSource));
-  const auto copy = [](const Arena& to, const Arena& from) -> Status {
-    for (size_t i = 0; i < to.pieces().size(); ++i) {
-      GDRPC_RETURN_IF_ERROR(Copy(to.pieces()[i], from.pieces()[i]));
-    }
-    return {};
-  };
-  GDRPC_RETURN_IF_ERROR(copy(source, destination));
-  size_t bytes = 0;
+// Repeats `pass`, which copies `bytes`, and returns GB/s.
+Result<double> TimeCopies(Seconds duration, size_t bytes, const std::function<Status()>& pass) {
+  size_t copied = 0;
   Seconds elapsed{};
-  for (const Clock::time_point start = Clock::now(); elapsed < bench.duration;) {
-    GDRPC_RETURN_IF_ERROR(copy(destination, source));
-    bytes += shape.pieces * shape.piece_size;
+  for (const Clock::time_point start = Clock::now(); elapsed < duration; copied += bytes) {
+    GDRPC_RETURN_IF_ERROR(pass());
     elapsed = Clock::now() - start;
   }
-  return static_cast<double>(bytes) / elapsed.count() / 1e9;
+  return static_cast<double>(copied) / elapsed.count() / 1e9;
+}
+
+Status CopyArena(const Arena& to, const Arena& from) {
+  for (size_t i = 0; i < to.pieces().size(); ++i) {
+    GDRPC_RETURN_IF_ERROR(Copy(to.pieces()[i], from.pieces()[i]));
+  }
+  return {};
+}
+
+// Copies `source` `times` times, going round the destinations, with a copy in flight for each.
+Status CopyPipelined(const Fetches& fetches, size_t depth, const Arena& source, size_t times) {
+  const size_t pieces = source.pieces().size();
+  std::atomic<size_t> ended = 0;
+  CallChains copies;
+  for (size_t i = 0; i < times * pieces; ++i) {
+    while (i >= ended + depth) std::this_thread::yield();
+    copies.Add();
+    CopyAsync(fetches.destination(i % depth).pieces()[i % pieces], source.pieces()[i % pieces],
+              [&](const Status& status) {
+                ++ended;
+                copies.End(status);
+              });
+  }
+  return copies.Wait();
+}
+
+Status AddCopyRates(const Bench& bench, const ArenaShape& shape, const Fetches& fetches,
+                    Json* figures) {
+  GDRPC_ASSIGN_OR_RETURN(const Arena source, Arena::Allocate(bench.node, shape, Arena::kSource));
+  GDRPC_RETURN_IF_ERROR(CopyArena(source, fetches.destination(0)));
+  const size_t bytes = shape.pieces * shape.piece_size;
+  const size_t times = 8 * bench.depth;
+  const auto blocking = [&] { return CopyArena(fetches.destination(0), source); };
+  const auto pipelined = [&] { return CopyPipelined(fetches, bench.depth, source, times); };
+  GDRPC_ASSIGN_OR_RETURN((*figures)["copy_gb_per_s"],
+                         TimeCopies(bench.duration / 2, bytes, blocking));
+  GDRPC_ASSIGN_OR_RETURN((*figures)["async_copy_gb_per_s"],
+                         TimeCopies(bench.duration / 2, times * bytes, pipelined));
+  return {};
 }
 
 // In microseconds, sorted. Calls start on time whether or not earlier ones have ended: a caller who
@@ -152,10 +184,7 @@ Result<Json> MeasureOneWay(const Bench& bench, const ArenaShape& shape, bool als
   fetches.Start(bench.duration);
   GDRPC_RETURN_IF_ERROR(fetches.Wait());
   GDRPC_ASSIGN_OR_RETURN(Json figures, fetches.Figures());
-  if (also_copy) {
-    GDRPC_ASSIGN_OR_RETURN(figures["copy_gb_per_s"],
-                           TimeCopies(bench, shape, fetches.destination()));
-  }
+  if (also_copy) GDRPC_RETURN_IF_ERROR(AddCopyRates(bench, shape, fetches, &figures));
   return figures;
 }
 
