@@ -40,17 +40,29 @@ struct PieceTable {
   const CopyPiece* pieces;
 };
 
+// An address that is still to be looked up: `rest` plus the table entries that are not null.
+struct PagedAddress {
+  GDRPC_DEVICE_FUNCTION uint64_t Read() const {
+    return (base != nullptr ? *base : 0) + (page != nullptr ? *page : 0) + rest;
+  }
+
+  const uint64_t* base;
+  const uint64_t* page;
+  uint64_t rest;
+};
+
 // One end of a PagedCopy: contiguous bytes, or a stretch of a page list. Its tables are in pinned
 // memory, and start with the page and the allocation that hold the copy's first byte.
 struct PagedSide {
-  GDRPC_DEVICE_FUNCTION uint64_t Address(uint64_t position) const {
-    if (pages == nullptr) return base + position;
+  GDRPC_DEVICE_FUNCTION PagedAddress Find(uint64_t position) const {
+    if (pages == nullptr) return {nullptr, nullptr, base + position};
     position += skip;
     const uint64_t piece = position / piece_size;
     const uint64_t page = piece / pieces_per_page;
-    return (bases == nullptr ? base : bases[(first_page + page) / page_count]) +
-           pages[page % page_count] + piece % pieces_per_page * piece_stride +
-           position % piece_size;
+    const uint64_t in_page = piece % pieces_per_page * piece_stride + position % piece_size;
+    const uint64_t* entry = pages + page % page_count;
+    if (bases == nullptr) return {nullptr, entry, base + in_page};
+    return {bases + (first_page + page) / page_count, entry, in_page};
   }
 
   uint64_t base;
@@ -70,7 +82,10 @@ struct PagedCopy {
   GDRPC_DEVICE_FUNCTION CopyPiece Piece(uint32_t index) const {
     const uint64_t start = index == 0 ? 0 : index * step - lead;
     const uint64_t end = (index + 1) * step - lead;
-    return {to.Address(start), from.Address(start), (end < size ? end : size) - start};
+    // Each read is a round trip over the bus. With the divisions done first, they overlap.
+    const PagedAddress target = to.Find(start);
+    const PagedAddress origin = from.Find(start);
+    return {target.Read(), origin.Read(), (end < size ? end : size) - start};
   }
 
   PagedSide to;
@@ -133,18 +148,20 @@ GDRPC_DEVICE_FUNCTION void CopyVectors(Memory& memory, uint64_t to, uint64_t fro
                                        uint32_t count, uint32_t rank, uint32_t group) {
   for (uint32_t first = rank; first < count; first += kCopyUnroll * group) {
     CopyVector held[kCopyUnroll] = {};
+    CopyVector next[kCopyUnroll] = {};
     GDRPC_UNROLL
     for (uint32_t k = 0; k < kCopyUnroll; ++k) {
       const uint32_t i = first + k * group;
       if (i >= count) continue;
       const uint64_t aligned = from - shift + 16 * i;
       held[k] = memory.LoadVector(aligned);
-      if (kShifted) held[k] = ShiftVectors(held[k], memory.LoadVector(aligned + 16), shift);
+      if (kShifted) next[k] = memory.LoadVector(aligned + 16);
     }
     GDRPC_UNROLL
     for (uint32_t k = 0; k < kCopyUnroll; ++k) {
       const uint32_t i = first + k * group;
-      if (i < count) memory.StoreVector(to + 16 * i, held[k]);
+      if (i >= count) continue;
+      memory.StoreVector(to + 16 * i, kShifted ? ShiftVectors(held[k], next[k], shift) : held[k]);
     }
   }
 }
