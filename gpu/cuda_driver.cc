@@ -80,8 +80,13 @@ Result<CudaDriver::Pointer> CudaDriver::Describe(const void* address) const {
       CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE};
   void* values[] = {&pointer.memory_type, &pointer.managed, &pointer.ordinal,
                     &pointer.start,       &pointer.size,    &pointer.pool};
-  const CUresult result =
-      PointerGetAttributes(std::size(attributes), attributes, values, ToCuda(address));
+  // An address that CUDA does not know has no range or pool to ask about.
+  constexpr unsigned kBasic = 3;
+  CUresult result = PointerGetAttributes(kBasic, attributes, values, ToCuda(address));
+  if (result == CUDA_SUCCESS && (pointer.memory_type != 0 || pointer.managed != 0)) {
+    result = PointerGetAttributes(std::size(attributes) - kBasic, attributes + kBasic,
+                                  values + kBasic, ToCuda(address));
+  }
   // A process in which CUDA has not started, or could not, has no device memory.
   if (result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_NO_DEVICE ||
       result == CUDA_ERROR_SYSTEM_DRIVER_MISMATCH) {

@@ -92,22 +92,23 @@ class CudaScope {
  public:
   CudaScope(const CudaDriver& driver, CUcontext context)
       : driver_(driver),
-        relaxed_(driver.ThreadExchangeStreamCaptureMode(&mode_) == CUDA_SUCCESS),
         // This fails only once the driver is unusable, and then so do the calls within.
-        pushed_(driver.CtxPushCurrent(context) == CUDA_SUCCESS) {}
+        pushed_(driver.CtxPushCurrent(context) == CUDA_SUCCESS),
+        // This may need a current context.
+        relaxed_(driver.ThreadExchangeStreamCaptureMode(&mode_) == CUDA_SUCCESS) {}
   CudaScope(const CudaScope&) = delete;
   CudaScope& operator=(const CudaScope&) = delete;
   ~CudaScope() {
     CUcontext popped = nullptr;
-    if (pushed_) driver_.CtxPopCurrent(&popped);
     if (relaxed_) driver_.ThreadExchangeStreamCaptureMode(&mode_);
+    if (pushed_) driver_.CtxPopCurrent(&popped);
   }
 
  private:
   const CudaDriver& driver_;
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-  const bool relaxed_;
   const bool pushed_;
+  const bool relaxed_;
 };
 
 }  // namespace gdrpc

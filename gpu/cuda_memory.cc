@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <iterator>
 
 #include <fmt/format.h>
 
@@ -144,12 +145,17 @@ Result<std::unique_ptr<RegionMemory>> CudaDevice::AllocatePinned(size_t size) {
   return std::make_unique<PlainRegion>(DeviceMemory({static_cast<std::byte*>(data), free}, size));
 }
 
+// Where a GPU can fault pageable memory in, that has a device pointer too, but no type.
 bool CudaDevice::ReachesPinned(const void* address) {
   const CudaScope scope = Enter();
+  unsigned type = 0;
   CUdeviceptr seen = 0;
-  return driver_->PointerGetAttribute(&seen, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-                                      ToCuda(address)) == CUDA_SUCCESS &&
-         seen == ToCuda(address);
+  CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                      CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
+  void* values[] = {&type, &seen};
+  return driver_->PointerGetAttributes(std::size(attributes), attributes, values,
+                                       ToCuda(address)) == CUDA_SUCCESS &&
+         type == CU_MEMORYTYPE_HOST && seen == ToCuda(address);
 }
 
 bool CudaDevice::IsVmm(std::byte* address) const {

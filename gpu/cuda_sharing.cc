@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <bit>
@@ -11,6 +12,20 @@
 #include <gdrpc/gpu/piece_handle.h>
 
 namespace gdrpc {
+namespace {
+
+// Some drivers and GPUs register no read-only memory. They need the mapping to be writable only
+// while they pin its pages.
+CUresult RegisterReadOnly(const CudaDriver& cu, std::byte* start, size_t size) {
+  constexpr unsigned kFlags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+  CUresult result = cu.MemHostRegister(start, size, kFlags | CU_MEMHOSTREGISTER_READ_ONLY);
+  if (result == CUDA_SUCCESS || mprotect(start, size, PROT_READ | PROT_WRITE) != 0) return result;
+  result = cu.MemHostRegister(start, size, kFlags);
+  mprotect(start, size, PROT_READ);
+  return result;
+}
+
+}  // namespace
 
 class CudaDevice::Import final : public PieceMapping {
  public:
@@ -102,7 +117,8 @@ class CudaDevice::Import final : public PieceMapping {
     CUmemAccessDesc access{};
     access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     access.location.id = device_->ordinal_;
-    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READ;
+    // Nothing writes here, but this is how NCCL and PyTorch map imports, and so what drivers meet.
+    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     return GDRPC_CUDA_CALL(cu_, MemSetAccess, reserved_, extent_, &access, 1);
   }
 
@@ -123,9 +139,13 @@ class CudaDevice::Import final : public PieceMapping {
         GDRPC_CUDA_CALL(cu_, PointerGetAttribute, &owner, CU_POINTER_ATTRIBUTE_CONTEXT, base_));
     GDRPC_ASSIGN_OR_RETURN(const CudaDriver::Pointer found, cu_.Describe(FromCuda(base_)));
     if (owner == nullptr || !found.on_device() || found.start != base_ ||
-        found.size != handle.extent || foreign_ == (found.device() == device_->ordinal_)) {
+        foreign_ == (found.device() == device_->ordinal_)) {
       return Error(Code::kInvalidArgument, "there is no such allocation of {} bytes at {:#x}",
                    handle.extent, base_);
+    }
+    {
+      const CudaScope scope(cu_, owner);
+      GDRPC_RETURN_IF_ERROR(CheckExtent(handle.extent));
     }
     if (!foreign_) return {};
     const CUresult result = cu_.CtxEnablePeerAccess(owner, 0);
@@ -212,9 +232,9 @@ Result<std::shared_ptr<void>> CudaDevice::PinMapped(std::span<std::byte> range) 
   const size_t skip = ToCuda(range.data()) % HostPageSize();
   std::byte* start = range.data() - skip;
   const CudaScope scope = Enter();
-  GDRPC_RETURN_IF_ERROR(GDRPC_CUDA_CALL(
-      *driver_, MemHostRegister, start, RoundUp(skip + range.size(), HostPageSize()),
-      CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_READ_ONLY));
+  const size_t size = RoundUp(skip + range.size(), HostPageSize());
+  GDRPC_RETURN_IF_ERROR(
+      driver_->Check(RegisterReadOnly(*driver_, start, size), "cuMemHostRegister"));
   std::shared_ptr<void> pinned(start, [self = Self()](void* registered) {
     const CudaScope scope = self->Enter();
     self->driver().MemHostUnregister(registered);

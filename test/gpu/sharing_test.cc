@@ -201,6 +201,7 @@ TEST_P(SharingTest, APinnedRegionIsMappedAndReadWithNoBounce) {
   const auto mapped =
       Must(MapSharedFile(file.file->get(), file.offset + (start - region->range().data()), kSize));
   auto pin = Must(gpu_->backend().PinMapped({mapped.get(), kSize}));
+  EXPECT_EQ(pread(file.file->get(), mapped.get(), 1, 0), -1) << "the mapping is writable";
   const IOBuf source = Refer(*gpu_, {mapped.get(), kSize}, MemoryKind::kPinned);
   ASSERT_OK(Copy(Must(gpu_->device_pool().Allocate(kSize)), source));
   EXPECT_EQ(gpu_->counters().bounced_bytes, 0);

@@ -76,6 +76,7 @@ CUresult Pop(CUcontext* context) {
 }
 
 CUresult ExchangeMode(CUstreamCaptureMode* mode) {
+  if (depth == 0) return CUDA_ERROR_INVALID_CONTEXT;
   std::swap(*mode, capture_mode);
   return CUDA_SUCCESS;
 }

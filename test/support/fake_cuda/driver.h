@@ -29,8 +29,8 @@ struct CUctx_st {
 
 namespace gdrpc::fake_cuda {
 
-// Device 0 has every feature. Device 1 has no VMM, dma-buf, flush or host registration, so that
-// the fallbacks run too.
+// Device 0 has every feature but read-only host registration. Device 1 has no VMM, dma-buf, flush
+// or host registration, so that the fallbacks run too.
 inline constexpr int kDevices = 2;
 inline constexpr size_t kDeviceMemory = size_t{4} << 30;
 // Peer access goes one way only, for the same reason.

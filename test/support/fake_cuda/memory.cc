@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <fstream>
+#include <string>
 
 #include <gdrpc/gpu/offset_allocator.h>
 #include <gdrpc/gpu/region_memory.h>
@@ -83,7 +85,9 @@ CUresult Allocate(CUdeviceptr* out, size_t size, Kind kind) {
   REQUIRE(size != 0);
   if (size > kDeviceMemory - state->used[ordinal]) return CUDA_ERROR_OUT_OF_MEMORY;
   state->used[ordinal] += size;
-  *out = state->addresses.Allocate(RoundUp(size, kGranularity)).value();
+  // A real driver packs small allocations, so that they share their first and last pages.
+  const size_t skip = kind == Kind::kDevice && size < kGranularity / 2 ? 512 : 0;
+  *out = state->addresses.Allocate(RoundUp(size, kGranularity)).value() + skip;
   state->ranges[*out] = {size, kind, ordinal, 0, 1U << ordinal};
   return CUDA_SUCCESS;
 }
@@ -93,7 +97,8 @@ Range Remove(CUdeviceptr address) {
   REQUIRE(Current() != nullptr && state->ranges.contains(address));
   const Range range = state->ranges.extract(address).mapped();
   if (range.kind != Kind::kPinned) {
-    REQUIRE(mmap(FromCuda(address + kArena), range.size, PROT_READ | PROT_WRITE,
+    const size_t skip = address % kGranularity;
+    REQUIRE(mmap(FromCuda(address - skip + kArena), skip + range.size, PROT_READ | PROT_WRITE,
                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) != MAP_FAILED);
   }
   return range;
@@ -105,7 +110,7 @@ CUresult Free(CUdeviceptr address) {
   REQUIRE(range.kind != Kind::kMapping && range.kind != Kind::kPinned);
   for (const auto& [start, other] : state->ranges) REQUIRE(other.exported != address);
   state->used[range.ordinal] -= range.size;
-  state->addresses.Free(address);
+  state->addresses.Free(address - address % kGranularity);
   return CUDA_SUCCESS;
 }
 
@@ -116,16 +121,27 @@ CUresult GetInfo(size_t* free, size_t* total) {
 }
 
 CUresult Pin(void* data, size_t size, unsigned flags) {
-  const unsigned read_only = flags & CU_MEMHOSTREGISTER_READ_ONLY;
-  REQUIRE(flags == (read_only | CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
+  REQUIRE(flags == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
   REQUIRE(Find(ToCuda(data)) == nullptr);
-  Locked()->ranges[ToCuda(data)] = {size, Kind::kPinned, Current()->ordinal,
-                                    0,    ~0U,           read_only == 0};
+  Locked()->ranges[ToCuda(data)] = {size, Kind::kPinned, Current()->ordinal, 0, ~0U};
   return CUDA_SUCCESS;
 }
 
+bool IsWritable(void* data) {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (ToCuda(data) < std::stoull(line.substr(line.find('-') + 1), nullptr, 16)) {
+      return line[line.find(' ') + 2] == 'w';
+    }
+  }
+  return false;
+}
+
 CUresult HostRegister(void* data, size_t size, unsigned flags) {
-  return Current()->ordinal == 0 ? Pin(data, size, flags) : CUDA_ERROR_NOT_SUPPORTED;
+  if (Current()->ordinal != 0 || (flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0) {
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  return IsWritable(data) ? Pin(data, size, flags) : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult HostUnregister(void* data) {
@@ -349,16 +365,11 @@ CUresult ExportRange(void* out, CUdeviceptr address, size_t size, CUmemRangeHand
 }
 
 CUresult GetAttribute(void* out, CUpointer_attribute attribute, CUdeviceptr address) {
-  if (attribute == CU_POINTER_ATTRIBUTE_CONTEXT) {
-    const auto* found = Find(address);
-    if (found == nullptr) return CUDA_ERROR_INVALID_VALUE;
-    const bool owned = found->second.kind != Kind::kMapping && found->second.kind != Kind::kPooled;
-    *static_cast<CUcontext*>(out) = owned ? ContextOf(found->second.ordinal) : nullptr;
-    return CUDA_SUCCESS;
-  }
-  REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
-  if (Resolve(address, 1, Current()->ordinal) == nullptr) return CUDA_ERROR_INVALID_VALUE;
-  *static_cast<CUdeviceptr*>(out) = address;
+  REQUIRE(attribute == CU_POINTER_ATTRIBUTE_CONTEXT);
+  const auto* found = Find(address);
+  if (found == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  const bool owned = found->second.kind != Kind::kMapping && found->second.kind != Kind::kPooled;
+  *static_cast<CUcontext*>(out) = owned ? ContextOf(found->second.ordinal) : nullptr;
   return CUDA_SUCCESS;
 }
 
@@ -367,7 +378,12 @@ CUresult GetAttributes(unsigned count, CUpointer_attribute* attributes, void** v
   if (!Initialised()) return CUDA_ERROR_NOT_INITIALIZED;
   const Locked state;
   const auto* found = Find(address);
-  for (unsigned i = 0; found != nullptr && i < count; ++i) {
+  for (unsigned i = 0; i < count; ++i) {
+    // As on a GPU that can fault in pageable memory, every address has one.
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
+      *static_cast<CUdeviceptr*>(values[i]) = address;
+    }
+    if (found == nullptr) continue;
     const Range& range = found->second;
     const auto [start, size] = range.kind == Kind::kMapping
                                    ? *std::prev(state->reserved.upper_bound(address))
