@@ -127,7 +127,7 @@ int MessageLane::PostQueued() {
   return qp_.Post(first, last, &refused);
 }
 
-int MessageLane::Replenish() {
+int MessageLane::RepostAndAck() {
   if (const uint32_t due = receive_window_.RepostsDue()) {
     if (const int error = Repost(due)) return error;
   }

@@ -39,7 +39,9 @@ class MessageLane {
   // Posts what Write has queued.
   int Flush() { return queued_ == 0 ? 0 : PostQueued(); }
   // After a batch of completions: posts buffers again and sends a pure ack, where those are due.
-  int Replenish();
+  int Replenish() {
+    return receive_window_.RepostsDue() != 0 || receive_window_.AckDue() ? RepostAndAck() : 0;
+  }
 
   void OnSent(const ibv_wc& completion) {
     send_window_.OnCompleted(static_cast<SendWindow::Receipt>(ValueOf(completion)));
@@ -77,6 +79,7 @@ class MessageLane {
   void Append(const std::byte* data, size_t size);
   bool WriteSegments(IOBuf& bytes);
   int PostQueued();
+  int RepostAndAck();
   int Repost(uint32_t count);
 
   MessageBuffers buffers_;  // Outlives the queue pair.

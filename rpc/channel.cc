@@ -5,7 +5,7 @@ namespace gdrpc {
 
 Status Channel::Call(std::string_view method, Controller& controller, RequestView request,
                      ResponseSlot response) const {
-  return controller.state_->CallAndWait(core_, method, request, response);
+  return controller.state_->CallAndWait(core_, &method, request, response);
 }
 
 void Channel::Call(std::string_view method, Controller& controller, RequestView request,
@@ -20,7 +20,7 @@ void Channel::Call(std::string_view method, Controller& controller, RequestView 
 
 Result<Path> Channel::WaitReady() const {
   Controller controller;
-  GDRPC_RETURN_IF_ERROR(controller.state_->CallAndWait(core_, std::nullopt, "", nullptr));
+  GDRPC_RETURN_IF_ERROR(controller.state_->CallAndWait(core_, nullptr, "", nullptr));
   return controller.request_path();
 }
 

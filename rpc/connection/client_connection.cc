@@ -48,19 +48,15 @@ ClientConnection::ClientConnection(Environment environment, Link link,
   if (request.require_direct || call.destination || !CanSend(request, plain)) {
     return SendInFull(call);
   }
-  plain.service = call.method.service();
-  plain.method = call.method.method();
-  plain.timeout_ms = Depart(call);
   plain.correlation_id = call.id;
-  plain.WriteRequest(Outgoing());
+  plain.WriteRequest(call.method.service(), call.method.method(), Depart(call), Outgoing());
   request.message.clear();
   request.attachment.clear();
 }
 
 [[gnu::hot, gnu::flatten]] void ClientConnection::Start(ClientCall& call) {
   call.has_connection = true;
-  if (call.terms != terms()) [[unlikely]]
-    call.terms = terms();
+  if (call.terms != terms()) call.terms = terms();
   if (call.method.empty()) return call.End({});  // It only wanted the connection.
   call.holder = this;
   call.id = ++last_id_;

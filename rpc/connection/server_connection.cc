@@ -33,25 +33,7 @@ ServerConnection::ServerConnection(std::shared_ptr<const ServerSession> session,
       max_backlog_(session_->environment.options().max_backlog),
       drain_check_([this] { CheckDrained(); }) {}
 
-// Null if the call has been refused.
-[[gnu::always_inline]] inline const Method* ServerConnection::Admit(std::string_view service,
-                                                                    std::string_view name,
-                                                                    uint64_t id) {
-  const bool as_before = last_method_ != nullptr && !draining_ && backlog() <= max_backlog_ &&
-                         SameShortText(last_method_->name, name) &&
-                         SameShortText(last_method_->service, service);
-  return as_before ? last_method_ : AdmitOrRefuse(service, name, id);
-}
-
-[[gnu::noinline]] const Method* ServerConnection::AdmitOrRefuse(std::string_view service,
-                                                                std::string_view name,
-                                                                uint64_t id) {
-  const Result<const Method*> method = Consider(service, name);
-  if (!method.ok()) SendError(id, method.status(), false);
-  return last_method_ = method.ok() ? *method : nullptr;
-}
-
-Result<const Method*> ServerConnection::Consider(std::string_view service, std::string_view name) {
+Result<const Method*> ServerConnection::Admit(const Meta& meta) {
   if (draining_) return Status(Code::kStopping, "the server is stopping");
   if (backlog() > max_backlog_) {
     Status status =
@@ -62,7 +44,28 @@ Result<const Method*> ServerConnection::Consider(std::string_view service, std::
     return status;
   }
   refused_in_a_row_ = 0;
-  return session_->methods->Find(service, name);
+  return FindMethod(meta.service, meta.method);
+}
+
+Result<const Method*> ServerConnection::FindMethod(std::string_view service,
+                                                   std::string_view name) {
+  if (last_method_ == nullptr || !SameShortText(last_method_->name, name) ||
+      !SameShortText(last_method_->service, service)) {
+    GDRPC_ASSIGN_OR_RETURN(last_method_, session_->methods->Find(service, name));
+  }
+  return last_method_;
+}
+
+// False unless the frame starts like a plain request for one of the methods.
+[[gnu::noinline]] bool ServerConnection::LearnHead(const Frame& frame) {
+  RequestHead head;
+  if (!head.Read(frame)) return false;
+  const Result<const Method*> method = FindMethod(head.service, head.method);
+  if (!method.ok()) return false;
+  head_ = head.encoded;
+  head_method_ = *method;
+  head_timeout_ms_ = head.timeout_ms;
+  return true;
 }
 
 // Sets up the untracked call.
@@ -98,17 +101,19 @@ Result<const Method*> ServerConnection::Consider(std::string_view service, std::
 }
 
 [[gnu::hot, gnu::flatten]] void ServerConnection::OnFrame(const Frame& frame) {
+  const bool known_head = (!head_.empty() && RequestHead::Starts(head_, frame)) || LearnHead(frame);
   PlainFrame plain;
-  if (!plain.ReadRequest(frame) || !CanTake(plain)) return Dispatch(frame);
-  const Method* method = Admit(plain.service, plain.method, plain.correlation_id);
-  if (method == nullptr) return;
-  if (method->place) return Dispatch(frame);
-  ServedCall& call = Open(*method, plain.correlation_id, plain.timeout_ms);
+  if (!known_head || !plain.ReadRequest(frame, head_.size()) || !CanTake(plain) ||
+      head_method_->place || draining_ || backlog() > max_backlog_) {
+    return Dispatch(frame);
+  }
+  refused_in_a_row_ = 0;
+  ServedCall& call = Open(*head_method_, plain.correlation_id, head_timeout_ms_);
   if (const Bytes message = plain.message; !message.empty()) {
     std::memcpy(IOBufAccess::Extend(call.request, message.size()), message.data(), message.size());
   }
   CopyAttachment(plain, call.request_attachment);
-  if (!method->options.on_loop) return Hand(Track(), Phase::kHandling);
+  if (!call.method->options.on_loop) return Hand(Track(), Phase::kHandling);
 
   call.phase = Phase::kHandling;
   if (!call.RunHere()) {
@@ -120,13 +125,13 @@ Result<const Method*> ServerConnection::Consider(std::string_view service, std::
 
 void ServerConnection::OnCallFrame(const CallFrame& frame) {
   const Meta& meta = frame.meta;
-  const Method* method = Admit(meta.service, meta.method, meta.correlation_id);
-  if (method == nullptr) return;
+  const Result<const Method*> method = Admit(meta);
+  if (!method.ok()) return SendError(meta.correlation_id, method.status(), false);
   Arrival arrival;
   if (const Status status = arrival.Read(frame, lane(), Code::kBadRequest); !status.ok()) {
     return SendError(meta.correlation_id, status, false);
   }
-  Open(*method, meta.correlation_id, meta.timeout_ms).flags = terms()->stock ? 0 : meta.flags;
+  Open(**method, meta.correlation_id, meta.timeout_ms).flags = terms()->stock ? 0 : meta.flags;
   ServedCall& call = Track();
 
   if (!arrival.message.announced) {

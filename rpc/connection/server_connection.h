@@ -30,9 +30,9 @@ class ServerConnection final : public Connection {
   void EndAllCalls(const Status& why) override;
   bool HasCalls() const override { return !calls_.empty(); }
 
-  const Method* Admit(std::string_view service, std::string_view name, uint64_t id);
-  const Method* AdmitOrRefuse(std::string_view service, std::string_view name, uint64_t id);
-  Result<const Method*> Consider(std::string_view service, std::string_view name);
+  Result<const Method*> Admit(const Meta& meta);
+  Result<const Method*> FindMethod(std::string_view service, std::string_view name);
+  bool LearnHead(const Frame& frame);
   ServedCall& Open(const Method& method, uint64_t id, int32_t timeout_ms);
   ServedCall& Track();
   bool SendPlainReply(ServedCall& call);
@@ -56,6 +56,10 @@ class ServerConnection final : public Connection {
   // its object as good as new, for the next.
   std::unique_ptr<ServedCall> untracked_;
   const Method* last_method_ = nullptr;
+  // The last plain request's head, and what it says. Empty if there has been none.
+  std::string head_;
+  const Method* head_method_ = nullptr;
+  int32_t head_timeout_ms_ = 0;
   size_t refused_in_a_row_ = 0;
   bool draining_ = false;
   std::optional<TimePoint> idle_since_;

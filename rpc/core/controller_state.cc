@@ -57,9 +57,9 @@ inline void ControllerState::ClearOutcome() {
   received = {};
 }
 
-[[gnu::always_inline]] inline Status ControllerState::Prepare(
-    ChannelCore& channel, std::optional<std::string_view> method_name,
-    const RequestView& request_view) {
+[[gnu::always_inline]] inline Status ControllerState::Prepare(ChannelCore& channel,
+                                                              const std::string_view* method_name,
+                                                              const RequestView& request_view) {
   // First, since the request may be a view of the last call's results.
   Status serialized = request_view.AppendTo(&request.message);
   ClearOutcome();
@@ -68,7 +68,7 @@ inline void ControllerState::ClearOutcome() {
   // On its own loop the call is about to run, and shares a reading of the clock with its batch.
   timed_ = !channel.loop()->IsCurrent();
   if (timed_) deadline = After(Clock::now(), std::max(timeout, Duration()));
-  if (!method_name) {
+  if (method_name == nullptr) {
     method.clear();
     return {};
   }
@@ -91,7 +91,7 @@ inline void ControllerState::ClearOutcome() {
 }
 
 [[gnu::hot]] Status ControllerState::CallAndWait(const ChannelPtr& channel,
-                                                 std::optional<std::string_view> method_name,
+                                                 const std::string_view* method_name,
                                                  const RequestView& request_view,
                                                  const ResponseSlot& slot) {
   if (!Claim(channel, slot, true)) return Busy();
@@ -112,7 +112,7 @@ inline void ControllerState::ClearOutcome() {
                                             const ResponseSlot& slot, Channel::Callback&& done) {
   if (!Claim(channel, slot, false)) return done ? done(Busy()) : void();
   done_.swap(done);
-  refusal_ = Prepare(*channel, method_name, request_view);
+  refusal_ = Prepare(*channel, &method_name, request_view);
   EventLoop* loop = channel->loop();
   const bool on_loop = loop != nullptr && loop->IsCurrent();
   // A call from a callback takes over the last call's hold, which saves two locked instructions.

@@ -22,7 +22,7 @@ class ControllerState final : public ClientCall, public Task, public Recycled<Co
   std::optional<StreamHandle> stream;
 
   // With no method, the call only waits for a connection.
-  Status CallAndWait(const ChannelPtr& channel, std::optional<std::string_view> method_name,
+  Status CallAndWait(const ChannelPtr& channel, const std::string_view* method_name,
                      const RequestView& request_view, const ResponseSlot& slot);
   void CallThen(const ChannelPtr& channel, std::string_view method_name,
                 const RequestView& request_view, const ResponseSlot& slot,
@@ -46,7 +46,7 @@ class ControllerState final : public ClientCall, public Task, public Recycled<Co
   };
 
   bool Claim(const ChannelPtr& channel, const ResponseSlot& slot, bool blocking);
-  Status Prepare(ChannelCore& channel, std::optional<std::string_view> method_name,
+  Status Prepare(ChannelCore& channel, const std::string_view* method_name,
                  const RequestView& request_view);
   void Run() override;
   void OnEnded() override;

@@ -72,7 +72,6 @@ class FrameReader {
   // Takes bytes from the front of `input`. The frame's body is valid until the next call, or as
   // long as the input, whichever is shorter.
   Outcome Next(Bytes& input, Frame& frame) {
-    if (input.empty() && capacity_ <= kKeptCapacity) return Outcome::kNeedMore;
     return TakeWholeCall(input, frame) ? Outcome::kFrame : NextOfAnyKind(input, frame);
   }
 
@@ -88,7 +87,7 @@ class FrameReader {
 
   // Nearly every frame is a sound call that lies whole in the input.
   bool TakeWholeCall(Bytes& input, Frame& frame) const {
-    if (held_ != 0 || input.size() < kFrameHeaderSize) return false;
+    if (held_ != 0 || capacity_ > kKeptCapacity || input.size() < kFrameHeaderSize) return false;
     const auto kind = static_cast<FrameKind>(Load32(input.data()));
     const uint32_t size = Load32(input.data() + 4);
     const uint32_t meta_size = Load32(input.data() + 8);

@@ -100,18 +100,15 @@ TEST(PlainFrameTest, AgreesWithTheFullMeta) {
     const std::string service(request ? random() % 250 : 0, 's');
     const std::string message = Pattern(i, random() % 3 * (random() % 20));
     const std::string attachment = Pattern(i + 1, random() % 3 * (random() % 100));
-    const PlainFrame sent{service,
-                          request ? "M" : "",
-                          request ? static_cast<int32_t>(random() >> (random() % 64)) : 0,
-                          1 + (random() >> (1 + random() % 63)),
-                          AsBytes(message),
+    const auto timeout_ms = static_cast<int32_t>(random() >> (random() % 64));
+    const PlainFrame sent{1 + (random() >> (1 + random() % 63)), AsBytes(message),
                           AsBytes(attachment)};
     IOBuf plain;
-    request ? sent.WriteRequest(plain) : sent.WriteReply(plain);
+    request ? sent.WriteRequest(service, "M", timeout_ms, plain) : sent.WriteReply(plain);
     Meta meta{.is_request = request,
-              .service = sent.service,
-              .method = sent.method,
-              .timeout_ms = sent.timeout_ms,
+              .service = service,
+              .method = "M",
+              .timeout_ms = timeout_ms,
               .correlation_id = sent.correlation_id};
     IOBuf buffers[] = {IOBuf(message), IOBuf(attachment), IOBuf()};
     WriteCallFrame(meta, buffers[0], buffers[1], buffers[2]);
@@ -123,17 +120,20 @@ TEST(PlainFrameTest, AgreesWithTheFullMeta) {
     ASSERT_EQ(FrameReader(kMiB).Next(input, frame), FrameReader::Outcome::kFrame);
     const bool damaged = i % 4 > 1;
     if (damaged) bytes[kFrameHeaderSize + random() % frame.word] = static_cast<char>(random());
+    RequestHead head;
     PlainFrame got;
-    if (!(request ? got.ReadRequest(frame) : got.ReadReply(frame))) {
+    if (request ? !head.Read(frame) || !got.ReadRequest(frame, head.encoded.size())
+                : !got.ReadReply(frame)) {
       ASSERT_TRUE(damaged);
       continue;
     }
     damaged_but_read += damaged ? 1 : 0;
+    ASSERT_TRUE(RequestHead::Starts(head.encoded, frame));
     CallFrame full;
     ASSERT_TRUE(ReadCallFrame(frame, full));
     ASSERT_OK(CheckCallFrame(full, Code::kBadRequest));
     const auto view = [](Bytes span) { return std::pair(span.data(), span.size()); };
-    ASSERT_EQ(std::tuple(request, got.service, got.method, got.timeout_ms, got.correlation_id),
+    ASSERT_EQ(std::tuple(request, head.service, head.method, head.timeout_ms, got.correlation_id),
               std::tuple(full.meta.is_request, full.meta.service, full.meta.method,
                          full.meta.timeout_ms, full.meta.correlation_id));
     ASSERT_EQ(view(got.message), view(full.message));
@@ -229,11 +229,12 @@ TEST(ServerSetupTest, StartNamesWhatIsWrong) {
   twice.Handle("a.S/M", handler);
   EXPECT_FAILS(twice.Start(":0"), Code::kInvalidArgument, "two handlers");
 
-  // With no verbs library, calls work over TCP and the fallback is counted.
+  // With no verbs library, only a call that demands RDMA fails.
   Controller call;
   EXPECT_OK(runtime.Connect(first.address()).Call("a.S/M", call, "", nullptr));
-  EXPECT_EQ(call.request_path().ToString(), "tcp host");
-  EXPECT_EQ(runtime.stats().fallbacks["no_rdma"], 1);
+  EXPECT_EQ(call.request_path().ToString(), "shm host");
+  EXPECT_FAILS(runtime.Connect(first.address(), {.transport = TransportKind::kRdma}).WaitReady(),
+               Code::kPathUnavailable, "libno_such_verbs.so");
 }
 
 }  // namespace
