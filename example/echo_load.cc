@@ -17,11 +17,15 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+constexpr size_t kLargestSampledSize = 4 * kKiB;
+constexpr int kSmallestSampledDepth = 32;
+
 // One call after another, all from the same buffer, which is ours again whenever a call has ended.
 struct Slot {
   IOBuf source;
   std::byte* bytes = nullptr;  // The source's, which are contiguous.
   uint64_t stamp = 0;
+  bool timed = true;
   Clock::time_point started;
   example::EchoResponse response;
   Controller call;
@@ -54,7 +58,7 @@ class Round {
       all_stopped_.wait(lock, [this] { return running_ == 0; });
     }
     return {.elapsed = Clock::now() - start,
-            .calls = latencies_.count(),
+            .calls = calls_,
             .p50 = latencies_.Quantile(0.5),
             .p99 = latencies_.Quantile(0.99),
             .errors = errors_,
@@ -100,10 +104,14 @@ class Round {
     IOBuf& reply = slot.call.response_attachment();
     if (!Tally(status) || !Tally(Check(reply, slot.stamp))) return false;
     reply.clear();
-    const Clock::time_point now = Clock::now();
-    latencies_.Record(now - slot.started);
-    slot.started = now;
-    return now < end_ && errors_.load(std::memory_order_relaxed) == 0;
+    ++calls_;
+    if (slot.timed) {
+      const Clock::time_point now = Clock::now();
+      latencies_.Record(now - slot.started);
+      slot.started = now;
+      time_is_up_ = now >= end_;
+    }
+    return !time_is_up_ && errors_.load(std::memory_order_relaxed) == 0;
   }
 
   bool has_tail_stamp() const { return stamp_size_ != 0 && size_ >= 2 * sizeof(uint64_t); }
@@ -143,7 +151,10 @@ class Round {
   const size_t stamp_size_;
   example::EchoRequest request_;
 
-  LatencyHistogram latencies_;  // One channel's callbacks never run at once.
+  // One channel's callbacks never run at once.
+  uint64_t calls_ = 0;
+  bool time_is_up_ = false;
+  LatencyHistogram latencies_;
   std::atomic<uint64_t> errors_ = 0;
   Status
       first_error_;  // Written by whoever counts the first error, and read once all have stopped.
@@ -160,6 +171,8 @@ Result<LoadResult> RunEchoLoad(const Node& node, const Channel& channel, size_t 
   std::vector<Slot> slots(depth);
   for (size_t i = 0; i < slots.size(); ++i) {
     slots[i].stamp = i;
+    // Reading the clock is a tenth of a small call's work.
+    slots[i].timed = size > kLargestSampledSize || depth < kSmallestSampledDepth || i % 7 == 0;
     GDRPC_ASSIGN_OR_RETURN(slots[i].source, node.Allocate(size));
     slots[i].bytes = static_cast<std::byte*>(slots[i].source.part(0).data);
     // Unwritten pages are all one cached page of zeros, which would flatter the figures.

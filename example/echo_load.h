@@ -21,7 +21,8 @@ struct LoadResult {
 
 // Keeps `depth` echo calls of `size` bytes in flight for `duration`, after one untimed round that
 // grows the pools. It checks each reply's length and, in host memory, a stamp at both ends that
-// changes with every call. An error ends the load early. It fails only if it cannot start.
+// changes with every call. Of many small calls in flight, a seventh are timed. An error ends the
+// load early. It fails only if it cannot start.
 Result<LoadResult> RunEchoLoad(const Node& node, const Channel& channel, size_t size, int depth,
                                std::chrono::nanoseconds duration);
 
