@@ -88,10 +88,11 @@ class Echoes {
     if (slots_.size() == 1) return RunBlocking(slots_.front(), calls);
     stopped_ = {};
     running_ = slots_.size();
-    for (Slot& slot : slots_) {
-      slot.left = calls / slots_.size();
-      Call(slot);
-    }
+    for (Slot& slot : slots_) slot.left = calls / slots_.size();
+    // From a callback, so that the first calls are like all the others.
+    channel_.Call(method_, starter_, request_, nullptr, [this](const Status& /*status*/) {
+      for (Slot& slot : slots_) Call(slot);
+    });
     stopped_.get_future().wait();
     return failure_;
   }
@@ -135,6 +136,7 @@ class Echoes {
   IOBuf last_reply_;
   std::promise<void> stopped_;
   std::vector<Slot> slots_;
+  Controller starter_;
 };
 
 class Bench {
