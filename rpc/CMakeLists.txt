@@ -12,7 +12,7 @@ gdrpc_library(gdrpc
     transport/rdma/rdma_context.cc transport/rdma/rdma_transport.cc transport/tcp/tcp_transport.cc
     transport/shm/copier.cc transport/shm/exports.cc transport/shm/imports.cc
     transport/shm/local_socket.cc transport/shm/segment.cc transport/shm/shm_transport.cc
-    transport/shm/source_list.cc
+    transport/shm/source_list.cc transport/shm/watch.cc
     wire/frame.cc wire/meta.cc
   PUBLIC gdrpc_butil gdrpc_gpu gdrpc_rdma
   PRIVATE gdrpc_proto gflags)

@@ -4,6 +4,7 @@
 #include <gdrpc/butil/error.h>
 #include <gdrpc/rpc/core/memory_registry.h>
 #include <gdrpc/rpc/registration.h>
+#include <gdrpc/rpc/transport/shm/exports.h>
 
 namespace gdrpc {
 namespace {
@@ -83,6 +84,7 @@ void Registration::Reset() {
   if (state == nullptr) return;
   state->dropped.store(true, std::memory_order_release);
   if (const auto registry = state->registry.lock()) registry->Remove(*state);
+  if (!state->on_device.empty()) shm::Exports::Recall(state->on_device);
 }
 
 size_t Registration::allocation_count() const {

@@ -28,12 +28,13 @@ struct PageShape {
   size_t piece_stride = 0;  // 0 means piece_size.
 };
 
-// The user's own allocations, which NICs may then reach with no copy. Move-only; the const methods
-// are thread-safe.
+// The user's own allocations, which NICs and peers on this machine may then reach in place.
+// Move-only; the const methods are thread-safe.
 //
-// Drop it before freeing the memory. That is safe at any time: calls in flight finish normally, and
-// the memory must outlive them; a call that starts later with one of its buffers fails with
-// kNotRegistered.
+// Drop it before freeing the memory. That is safe at any time: calls in flight finish, perhaps
+// staged, and the memory must outlive them; a call that starts later with one of its buffers fails
+// with kNotRegistered. Except on an event loop, dropping it waits until such peers have unmapped
+// its cudaMalloc memory, for at most the grace.
 class Registration {
  public:
   Registration() = default;

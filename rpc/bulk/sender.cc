@@ -99,7 +99,9 @@ void BulkSender::PostWaiting() {
     } else if (slot.staged != 0) {
       Abort(*slot.transfer, {Code::kInternal, "the transport refused a staging buffer"});
     } else {
-      MarkForStaging(slot, {Fallback::kSmallPieces});
+      const Reach why =
+          context_.transport.Classify(*IOBufAccess::Refs(slot.bytes).front().block, direction_);
+      MarkForStaging(slot, why.fallback != Fallback::kNone ? why : Reach{Fallback::kSmallPieces});
     }
   }
   StageWaiting();

@@ -56,6 +56,7 @@ Result<Registration> MemoryRegistry::Register(
     if (region == nullptr && found->registrable) {
       region = std::make_shared<Region>(std::span(data, range.size), found->location,
                                         found->gpu.get(), found->gpu, !range.read_only);
+      if (found->location.on_device()) state->on_device.push_back(region.get());
     }
     if (region != nullptr) {
       // A NIC that refuses keeps its reason, and gives it when the memory is staged.

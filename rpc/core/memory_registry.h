@@ -37,6 +37,7 @@ struct UserMemory {
 struct Registration::State {
   std::vector<UserMemory> allocations;
   std::vector<std::shared_ptr<const void>> owned;  // Their regions and spaces.
+  std::vector<Region*> on_device;                  // Those that are its own, and not a pool's.
   std::atomic<bool> dropped{false};
   std::weak_ptr<MemoryRegistry> registry;
 };

@@ -63,7 +63,7 @@ void RuntimeCore::Dismiss(const Tenant* tenant) {
 }
 
 LinkContext RuntimeCore::ContextOn(const std::shared_ptr<EventLoop>& loop) {
-  return {{loop, this}, loop.get(), &rdma_, &gpus_, &mapped_bytes_, instance_id_};
+  return {{loop, this}, loop.get(), &rdma_, &shm_, instance_id_};
 }
 
 Location RuntimeCore::DefaultDeviceLanding() const {
@@ -87,7 +87,7 @@ RuntimeStats RuntimeCore::stats() const {
   RuntimeStats stats;
   pools_.Report(stats);
   stats.staged_bytes = staged_bytes_.load(std::memory_order_relaxed);
-  stats.mapped_bytes = mapped_bytes_.load(std::memory_order_relaxed);
+  stats.mapped_bytes = shm_.mapped_bytes.load(std::memory_order_relaxed);
   stats.connections = connections_.load(std::memory_order_relaxed);
   const std::lock_guard lock(mutex_);
   for (const auto& [fallback, count] : fallbacks_) {

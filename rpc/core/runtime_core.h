@@ -13,6 +13,7 @@
 #include <gdrpc/rpc/core/memory_pools.h>
 #include <gdrpc/rpc/core/memory_registry.h>
 #include <gdrpc/rpc/link/handshake.h>
+#include <gdrpc/rpc/transport/shm/hub.h>
 
 namespace gdrpc {
 
@@ -77,9 +78,9 @@ class RuntimeCore final : public Services {
   MemoryPools pools_;
   const std::shared_ptr<MemoryRegistry> registry_;
   RdmaContext rdma_;
+  shm::Hub shm_{gpus_};
 
   std::atomic<uint64_t> staged_bytes_{0};
-  std::atomic<uint64_t> mapped_bytes_{0};
   std::atomic<int64_t> connections_{0};
 
   mutable std::mutex mutex_;

@@ -126,10 +126,10 @@ Status Handshake::StartRdma(std::unique_ptr<rdma::Endpoint> endpoint,
 
 Status Handshake::StartShm(bool is_server, shm::Segment segment, UniqueFd socket) {
   GDRPC_ASSIGN_OR_RETURN(
-      trial_, ShmTransport::Start(
-                  {context_.environment, context_.gpus, context_.mapped_bytes}, *context_.loop,
-                  is_server ? ShmTransport::Side::kServer : ShmTransport::Side::kClient,
-                  std::move(segment), std::move(socket)));
+      trial_,
+      ShmTransport::Start({context_.environment, context_.shm}, *context_.loop,
+                          is_server ? ShmTransport::Side::kServer : ShmTransport::Side::kClient,
+                          std::move(segment), std::move(socket)));
   trial_->set_listener(&trial_ear_);
   return {};
 }

@@ -2,7 +2,6 @@
 
 // What the client's and the server's halves of the link handshake share.
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -21,7 +20,9 @@ class MessageLite;
 
 namespace gdrpc {
 
-class GpuSet;
+namespace shm {
+struct Hub;
+}
 
 namespace rdma {
 class Endpoint;
@@ -42,8 +43,7 @@ struct LinkContext {
   Environment environment;
   EventLoop* loop;  // The environment's.
   RdmaContext* rdma;
-  GpuSet* gpus;
-  std::atomic<uint64_t>* mapped_bytes;
+  shm::Hub* shm;
   uint64_t instance_id;
 };
 

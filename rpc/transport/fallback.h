@@ -20,6 +20,7 @@ enum class Fallback : uint32_t {
   kPrivateMemory = 10,
   kNotMapped = 11,
   kPageable = 12,
+  kNoPeerAccess = 13,
 };
 
 struct FallbackText {
@@ -55,6 +56,8 @@ constexpr FallbackText Describe(Fallback fallback) {
       return {"not_mapped", "the receiver cannot map this GPU memory"};
     case Fallback::kPageable:
       return {"pageable", "a GPU reaches host memory directly only if it is pinned"};
+    case Fallback::kNoPeerAccess:
+      return {"no_peer_access", "the destination's GPU has not mapped the source's memory"};
   }
   return {"other", "for a reason that this version does not know"};
 }

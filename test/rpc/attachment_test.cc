@@ -102,7 +102,7 @@ TEST_P(TransportTest, DevicePartsLandWhereTheReceiverSays) {
 TEST_P(TransportTest, M2_AFullPoolFailsOneCallAndRecovers) {
   constexpr size_t kSize = 512 * kKiB;
   server_options.gpu.device_pool = {.region_size = 2 * kMiB, .budget = 4 * kMiB};
-  server_options.pool_wait = 300ms;
+  server_options.pool_wait = real_gpu() ? 3s : 300ms;
   client_options.staging_budget = server_options.staging_budget = 2 * kMiB;
   Start();
   std::vector<Channel> channels;
@@ -163,7 +163,7 @@ TEST_P(TransportTest, SmallCallsPassALargeTransfer) {
   SetDeviceChunks(16 * kKiB, 4);
   Start();
   ASSERT_TRUE(Echoes(1000, kDevice));
-  const size_t size = slow() ? 8 * kMiB : 64 * kMiB;
+  const size_t size = slow() ? 8 * kMiB : shm() && real_gpu() ? kGiB : 64 * kMiB;
   AsyncCall large;
   AsyncCall small;
   small.request_attachment() = Fill(Must(client().Allocate(1000, kDevice)), 12);

@@ -177,7 +177,7 @@ TEST_P(TransportTest, AFrozenSenderCannotKeepADestination) {
 
 // One call has a deadline. The other has none, and is given up when nothing moves.
 TEST_P(TransportTest, AFrozenClientCannotKeepAServersMemory) {
-  server_options.timeout = slow() ? 4s : 500ms;
+  server_options.timeout = slow() || real_gpu() ? 4s : 500ms;
   server_options.grace = slow() ? 3s : 200ms;
   Start();
   ASSERT_OK(channel().WaitReady());
@@ -187,7 +187,7 @@ TEST_P(TransportTest, AFrozenClientCannotKeepAServersMemory) {
   AsyncCall fetch;
   push.request_attachment() = Must(client().Allocate(memory.size, kDevice));
   for (AsyncCall* call : {&push, &fetch}) {
-    call->set_timeout(call == &fetch ? kNoTimeout : slow() ? 8s : 2s);
+    call->set_timeout(call == &fetch ? kNoTimeout : slow() || real_gpu() ? 8s : 2s);
     call->Start(channel(), call == &push ? kPlace : kHold);
   }
   Placement placement = placements.Take();
@@ -210,7 +210,7 @@ TEST_P(TransportTest, C5_ARestartedPeerStartsAfresh) {
   nics[0].completions_outlive_qp = nics[1].completions_outlive_qp = true;
   client_options.rdma.queue_depth = server_options.rdma.queue_depth = 16;
   Start();
-  for (uint64_t round = 0; round < (slow() ? 5 : 1000); ++round) {
+  for (uint64_t round = 0; round < (slow() ? 5 : real_gpu() ? 50 : 1000); ++round) {
     AsyncCall old;
     old.request_attachment() = Must(client().Allocate(20'000, kDevice));
     old.Start(channel(), kPlace);

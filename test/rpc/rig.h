@@ -158,6 +158,8 @@ class Rig : public testing::TestWithParam<Testbed> {
   bool simulated() const { return GetParam().network == Network::kSimulatedNic; }
   // Soft-RoCE moves a few MiB a second, so its tests do less.
   bool slow() const { return GetParam().network == Network::kVerbs; }
+  // Its driver takes milliseconds to grow a pool or map memory.
+  bool real_gpu() const { return GetParam().gpu == Backend::kCuda; }
   bool emulated() const { return GetParam().gpu == Backend::kEmulated; }
 
   Runtime& client() { return *client_; }

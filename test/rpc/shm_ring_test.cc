@@ -55,16 +55,17 @@ TEST_F(ShmRing, BothStreamsArriveWholeThroughManyLaps) {
 }
 
 TEST_F(ShmRing, OldBytesThatLookLikeTheNextRecordAreNotOne) {
-  // Four full records make a lap, and the fifth is one line long. The sixth is then expected where
-  // the first had its second line.
-  const uint64_t forged = uint64_t{6} << 32 | 1;
-  std::string bytes(kMaxRecordSize - kRecordHeaderSize, '\0');
+  // The first record ends its lap, and the second is one line long. The third is then expected
+  // where the first had its second line.
+  const uint64_t forged = uint64_t{3} << 32 | 1;
+  std::string bytes(kShortLap, '\0');
   std::memcpy(&bytes[kLineSize - kRecordHeaderSize], &forged, sizeof(forged));
-  for (const std::string& record : {bytes, bytes, bytes, bytes, std::string("x")}) {
+  for (const std::string& record : {bytes, std::string("x")}) {
     IOBuf buffer(record);
     ASSERT_TRUE(writer.Write(Stream::kMessages, buffer) && reader.Ready());
     ASSERT_EQ(Read(), record);
   }
+  ASSERT_EQ(half.consumed, kRingSize + kLineSize);
   EXPECT_FALSE(reader.Ready());
   EXPECT_FALSE(reader.broken());
 }

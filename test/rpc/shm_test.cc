@@ -66,8 +66,9 @@ TEST_P(ShmTest, M12_AnIdleReceiverUnmapsWhatItsSenderDeregisters) {
     const OwnMemory memory = vmm ? Own(Must(AllocateMappings(GpuOf(client()), 3, 2 * kMiB)))
                                  : Own(client(), 6 * kMiB, kDevice);
     Registration registration = Must(client().Register(memory.data, memory.size));
+    const IOBuf still_held = Fill(View(client(), memory), 1);
     Controller call;
-    ASSERT_TRUE(Echoes(call, Fill(View(client(), memory), 1), 1));
+    ASSERT_TRUE(Echoes(call, still_held, 1));
     ASSERT_TRUE(IsBestPath(call.request_path(), kDevice));
     ASSERT_EQ(server_runtime().stats().mapped_bytes, memory.size);
     registration.Reset();
@@ -88,6 +89,25 @@ TEST_P(ShmTest, DeregisteringWaitsForTheReceiverAlsoAfterTheChannelHasClosed) {
     registration.Reset();
     ASSERT_EQ(server_runtime().stats().mapped_bytes, 0);
   }
+}
+
+TEST_P(ShmTest, ACallOutlivesTheMappingOfItsSource) {
+  Start();
+  const OwnMemory memory = Own(client(), 9 * kMiB, kDevice);
+  Registration registration = Must(client().Register(memory.data, memory.size));
+  AsyncCall call;
+  call.request_attachment() = Fill(View(client(), memory), 1);
+  call.Start(channel(), kPlace);
+  Placement placement = placements.Take();
+  ASSERT_EQ(server_runtime().stats().mapped_bytes, memory.size);
+  registration.Reset();
+  EXPECT_EQ(server_runtime().stats().mapped_bytes, 0);
+  placement.AcceptIntoPool();
+  ServerCall held = calls.Take();
+  EXPECT_TRUE(Holds(held.request_attachment(), 1, memory.size));
+  held.Reply();
+  ASSERT_OK(call.Wait());
+  EXPECT_TRUE(Mentions(call.request_path(), "neither registered")) << call.request_path();
 }
 
 TEST_P(ShmTest, AFrozenReceiverDelaysDeregisteringOnlyForTheGrace) {
@@ -222,6 +242,34 @@ TEST_P(ShmTest, TwoGpusUsePeerAccessWhereTheyHaveIt) {
     EXPECT_EQ(call.request_path().staged_bytes, access ? 0 : ids.size() * 4096);
     EXPECT_EQ(Mentions(call.request_path(), "cannot map this GPU memory: "), !access);
     EXPECT_EQ(server_runtime().stats().pools.count("device:1"), 0);
+  }
+}
+
+// The source is on GPU 0, which the receiver has open, and the destination on GPU 1.
+TEST_P(ShmTest, AGpuThatIsOpenedLaterMapsTheSourceIfItCan) {
+  if (!emulated()) GTEST_SKIP() << "it needs the emulated device's second GPU and its controls";
+  Start();
+  const IOBuf source = Fill(Must(server_runtime().Allocate(kMiB, kDevice)), 6);
+  for (const bool access : {true, false}) {
+    Runtime receiver(client_options);
+    const Channel remote = receiver.Connect(server().address(), channel_options);
+    const auto fetch = [&](int gpu) {
+      AsyncCall call;
+      call.receive_into(Must(receiver.Allocate(kMiB, Location::Device(gpu))));
+      call.Start(remote, kHold);
+      ServerCall held = calls.Take();
+      held.response_attachment() = source;
+      held.Reply();
+      EXPECT_OK(call.Wait());
+      EXPECT_TRUE(Holds(call.response_attachment(), 6, kMiB));
+      return call.response_path();
+    };
+    EXPECT_TRUE(IsBestPath(fetch(0), kDevice));
+    Emulation(receiver, 1).set_peer_access(access);
+    EXPECT_TRUE(Mentions(fetch(1), "destination's GPU has not mapped"));
+    for (int i = 0; i < 20 && !access; ++i) EXPECT_EQ(fetch(1).staged_bytes, kMiB);
+    EXPECT_TRUE(!access || Eventually([&] { return fetch(1).staged_bytes == 0; }));
+    EXPECT_TRUE(IsBestPath(fetch(0), kDevice));
   }
 }
 

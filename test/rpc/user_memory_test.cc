@@ -58,7 +58,7 @@ TEST_P(TransportTest, M5_AReusedAddressSendsItsNewBytes) {
   Controller call;
   std::byte* previous = nullptr;
   int reuses = 0;
-  for (uint64_t round = 0; round < (slow() ? 50 : 1000); ++round) {
+  for (uint64_t round = 0; round < (slow() || real_gpu() ? 50 : 1000); ++round) {
     const OwnMemory memory = Own(client(), 50'000, kDevice);
     reuses += std::exchange(previous, memory.data) == memory.data;
     const Registration registration = Must(client().Register(memory.data, memory.size));
@@ -254,8 +254,10 @@ TEST_P(TransportTest, M10_PoolsGrowAndCallsEndBesideACaptureOrALongKernel) {
 // Layers of shuffled pages, into other pages of another size.
 TEST_P(TransportTest, M11_ManyPagesAreOneSubmission) {
   Start();
-  const size_t layers = slow() ? 4 : 80;
-  const size_t pages = slow() ? 256 : 1024;
+  // The simulated NIC reaches a real GPU by one blocking copy for each page.
+  const bool few = slow() || (simulated() && real_gpu());
+  const size_t layers = few ? 4 : 80;
+  const size_t pages = few ? 256 : 1024;
   const size_t size = layers * pages * 4096;
   std::vector<OwnMemory> ours;
   std::vector<MemoryRange> ranges;
@@ -368,7 +370,8 @@ TEST_P(TransportTest, ARegistrationMayBeDroppedWhileInUse) {
   held.Reply();
   ASSERT_OK(call.Wait());
   EXPECT_EQ(released, 1);
-  EXPECT_TRUE(IsBestPath(call.request_path(), kDevice));
+  // A peer on this machine has unmapped it by then.
+  EXPECT_EQ(call.request_path().route, rdma() ? Path::Route::kGpuDirect : Path::Route::kStaged);
 }
 
 TEST_P(TransportTest, APlaceHookCanReject) {

@@ -15,11 +15,20 @@ constexpr size_t kWorthReporting = 8 * kKiB;
 // Chunks that are ready together share a submission until it has this many bytes.
 constexpr size_t kSubmissionSize = 4 * kMiB;
 
-bool HasPageable(const IOBuf& buffer) {
-  const std::span<const BlockRef> refs = IOBufAccess::Refs(buffer);
-  return std::any_of(refs.begin(), refs.end(), [](const BlockRef& ref) {
-    return ref.block->location.kind == MemoryKind::kHost;
-  });
+// Why the GPU that copies cannot reach both sides itself. Device memory of the peer appears on the
+// destination's GPU wherever that can reach it.
+Fallback Detour(const IOBuf& room, const IOBuf& source) {
+  const Block& to = *IOBufAccess::Refs(room).front().block;
+  for (const BlockRef& ref : IOBufAccess::Refs(source)) {
+    const Block& from = *ref.block;
+    if (to.location.kind == MemoryKind::kHost || from.location.kind == MemoryKind::kHost) {
+      return Fallback::kPageable;
+    }
+    if (to.location.on_device() && from.location.on_device() && to.space != from.space) {
+      return Fallback::kNoPeerAccess;
+    }
+  }
+  return Fallback::kNone;
 }
 
 }  // namespace
@@ -87,9 +96,7 @@ void Copier::StartOnGpu() {
   do {
     Receive& receive = receives_[started_++];
     receive.state = Receive::State::kOnGpu;
-    if (HasPageable(receive.room) || HasPageable(receive.source.bytes)) {
-      receive.result.outcome.detour = Fallback::kPageable;
-    }
+    receive.result.outcome.detour = Detour(receive.room, receive.source.bytes);
     destination.append(std::move(receive.room));
     source.append(std::move(receive.source.bytes));
   } while (has_work() && !receives_[started_].room.empty() && NeedsGpu(receives_[started_]) &&

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <mutex>
 
 #include <glog/logging.h>
@@ -38,34 +39,42 @@ class Exports::Tag final : public Region::Note {
         &last_id, [&] { return std::make_unique<Tag>(region.location().on_device()); }));
   }
 
-  explicit Tag(bool on_device) : on_device_(on_device) {}
-
-  // Device memory may be of the kind that must not be freed while it is mapped.
-  ~Tag() override {
+  // Only device memory may be of the kind that must not be freed while it is mapped.
+  static void Recall(std::span<const Tag* const> tags, bool wait) {
     Hold hold = std::make_shared<std::promise<void>>();
     const std::future<void> released = hold->get_future();
     Duration patience{};
-    for (const std::weak_ptr<Address>& peer : peers_) {
-      const std::shared_ptr<Address> address = peer.lock();
-      if (address == nullptr) continue;
-      patience = std::max(patience, address->grace);
-      address->loop->Post([address, id = id, hold] {
-        if (address->exports != nullptr) address->exports->Forget(id, hold);
-      });
+    for (const Tag* tag : tags) {
+      for (const std::weak_ptr<Address>& peer : tag->TakePeers()) {
+        const std::shared_ptr<Address> address = peer.lock();
+        if (address == nullptr) continue;
+        patience = std::max(patience, address->grace);
+        address->loop->Post([address, id = tag->id, hold] {
+          if (address->exports != nullptr) address->exports->Forget(id, hold);
+        });
+      }
     }
     hold.reset();
-    if (!on_device_ || Scheduler::AnyIsCurrent()) return;
+    if (!wait || Scheduler::AnyIsCurrent()) return;
     LOG_IF(WARNING, released.wait_until(After(Clock::now(), patience)) != std::future_status::ready)
         << "gdrpc: a peer on this machine did not unmap deregistered GPU memory within the grace";
   }
 
-  void Add(const std::shared_ptr<Address>& address) const {
+  explicit Tag(bool on_device) : on_device_(on_device) {}
+  ~Tag() override { Recall(std::array<const Tag*, 1>{this}, on_device_); }
+
+  bool recalled() const { return recalled_.load(std::memory_order_relaxed); }
+
+  // False once it has been recalled.
+  bool Add(const std::shared_ptr<Address>& address) const {
     const std::lock_guard lock(mutex_);
+    if (recalled()) return false;
     std::erase_if(peers_, [&](const std::weak_ptr<Address>& peer) {
       const std::shared_ptr<Address> known = peer.lock();
       return known == nullptr || known == address;
     });
     peers_.push_back(address);
+    return true;
   }
 
   const uint64_t id = ++last_id;
@@ -73,7 +82,14 @@ class Exports::Tag final : public Region::Note {
  private:
   static inline std::atomic<uint64_t> last_id{0};
 
+  std::vector<std::weak_ptr<Address>> TakePeers() const {
+    const std::lock_guard lock(mutex_);
+    recalled_ = true;
+    return std::exchange(peers_, {});
+  }
+
   const bool on_device_;
+  mutable std::atomic<bool> recalled_{false};
   mutable std::mutex mutex_;
   mutable std::vector<std::weak_ptr<Address>> peers_;
 };
@@ -83,6 +99,12 @@ Exports::Exports(Line& line)
       address_(std::make_shared<Address>(
           Address{line.context.environment.loop, line.context.environment.options().grace, this})),
       resend_([this] { Send(); }) {}
+
+void Exports::Recall(std::span<Region* const> regions) {
+  std::vector<const Tag*> tags;
+  for (Region* region : regions) tags.push_back(&Tag::Of(*region));
+  Tag::Recall(tags, /*wait=*/true);
+}
 
 bool Exports::Close() {
   closed_ = true;
@@ -111,7 +133,8 @@ Reach Exports::Classify(const Region* region, Location location) const {
     const bool shared = region != nullptr && region->file().file != nullptr;
     return {shared ? Fallback::kNone : Fallback::kPrivateMemory};
   }
-  if (region == nullptr) return {Fallback::kUnregistered};
+  const Tag* tag = region != nullptr ? Tag::Find(*region) : nullptr;
+  if (tag == nullptr || tag->recalled()) return {Fallback::kUnregistered};
   const Entry* entry = Find(*region);
   if (entry != nullptr && entry->state == Entry::State::kMapped) return {};
   return {Fallback::kNotMapped, entry != nullptr ? entry->refusal : std::string_view()};
@@ -124,13 +147,17 @@ uint64_t Exports::IdOf(const Region& region) const {
 
 bool Exports::Offer(Region& region) {
   const Tag& tag = Tag::Of(region);
-  const auto [entry, added] = entries_.try_emplace(tag.id);
-  if (!added || closed_) return entry->second.state != Entry::State::kOffered;
-  tag.Add(address_);
+  const auto found = entries_.find(tag.id);
+  const bool known = found != entries_.end();
+  if (known && !(std::exchange(found->second.stale, false) && region.space() != nullptr)) {
+    return found->second.state != Entry::State::kOffered;
+  }
+  if (closed_ || !tag.Add(address_)) return true;
+  entries_.try_emplace(tag.id);
   Job& job = jobs_.emplace_back(Job{tag.id, region.range(), region.location(), region.file()});
   if (job.location.on_device()) job.gpu = static_cast<Gpu*>(region.space())->shared_from_this();
   if (jobs_.size() == 1) StartPiece();
-  return false;
+  return known;
 }
 
 void Exports::WakeOnAnswer(const std::shared_ptr<Deferred>& wake) {
@@ -213,15 +240,20 @@ void Exports::EndJob(Entry::State state, const std::string& refusal) {
   if (!jobs_.empty()) StartPiece();
 
   Entry& entry = entries_[job.id];
-  entry.state = state;
+  // If a second offer fails, the peer keeps what it had.
+  if (entry.state != Entry::State::kMapped) entry.state = state;
   if (!refusal.empty() && (refusals_.size() < kMostRefusalsKept || refusals_.contains(refusal))) {
     entry.refusal = *refusals_.insert(refusal).first;
   }
   if (job.hold != nullptr) {
     Forget(job.id, std::move(job.hold));
-  } else if (state == Entry::State::kCannotExport && job.offset != 0) {
+  } else if (entry.state == Entry::State::kCannotExport && job.offset != 0) {
     Store64(line_.Write(Notice::kForget, 8), job.id);  // It has the first pieces.
   }
+  WakeWaiting();
+}
+
+void Exports::WakeWaiting() {
   Scheduler& loop = *line_.context.environment.loop;
   line_.flush.Request(loop);
   for (const std::weak_ptr<Deferred>& waiter : std::exchange(waiting_, {})) {
@@ -237,18 +269,28 @@ void Exports::Forget(uint64_t id, Hold hold) {
     job->hold = std::move(hold);
     return;
   }
-  const auto entry = entries_.extract(id);
-  if (job != jobs_.end()) {
-    jobs_.erase(job);
-  } else if (!entry.empty()) {
+  if (job != jobs_.end()) jobs_.erase(job);
+  const auto entry = entries_.find(id);
+  if (entry == entries_.end()) return;
+  if (entry->second.state == Entry::State::kOffered)
+    entry->second.state = Entry::State::kCannotExport;
+  if (!entry->second.counted) leaving_.emplace(id, std::move(hold));
+  recalled_.push_back(id);
+  WakeWaiting();
+}
+
+void Exports::WriteRecalled() {
+  for (const uint64_t id : std::exchange(recalled_, {})) {
+    entries_.erase(id);
     Store64(line_.Write(Notice::kForget, 8), id);
-    if (!entry.mapped().counted) leaving_.emplace(id, std::move(hold));
   }
 }
 
 void Exports::OnReconsider() {
   std::erase_if(entries_,
                 [](const auto& entry) { return entry.second.state == Entry::State::kRefused; });
+  for (auto& [id, entry] : entries_) entry.stale = entry.state == Entry::State::kMapped;
+  for (const Job& job : jobs_) entries_[job.id].stale = false;
 }
 
 }  // namespace gdrpc::shm

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -28,6 +29,10 @@ class Exports {
   explicit Exports(Line& line);
   ~Exports() { OnAllUnmapped(); }
 
+  // Has every peer unmap the user's device regions, which are staged from then on. Except on a loop
+  // it waits for those that must not be freed meanwhile, for at most the grace. Thread-safe.
+  static void Recall(std::span<Region* const> regions);
+
   // Offers the region unless that has been done, and returns whether the peer has answered.
   bool Offer(Region& region);
   void WakeOnAnswer(const std::shared_ptr<Deferred>& wake);
@@ -36,6 +41,11 @@ class Exports {
   Reach Classify(const Region* region, Location location) const;
   // The peer's name for it, or 0 if the peer has not mapped it.
   uint64_t IdOf(const Region& region) const;
+
+  // Tells the peer of the regions that have ended or been recalled, which have no id from then on.
+  void WriteForgets() {
+    if (!recalled_.empty()) WriteRecalled();
+  }
 
   // A failure ends the connection.
   Status OnAnswer(Bytes reason);
@@ -50,13 +60,14 @@ class Exports {
  private:
   class Tag;
   struct Address;
-  // A region's end waits until every copy of this is gone.
+  // A recall waits until every copy of this is gone.
   using Hold = std::shared_ptr<std::promise<void>>;
 
   struct Entry {
     enum class State { kOffered, kMapped, kRefused, kCannotExport };
     State state = State::kOffered;
     bool counted = true;
+    bool stale = false;  // It is mapped, and the peer might now do better.
     std::string_view refusal;
   };
   struct Job {
@@ -68,7 +79,7 @@ class Exports {
     size_t offset = 0;                 // Of the piece that is being offered.
     std::optional<SharedPiece> piece;  // Once exported.
     bool sent = false;
-    Hold hold;  // Set if the region has ended meanwhile.
+    Hold hold;  // Set if the region has been recalled meanwhile.
   };
 
   const Entry* Find(const Region& region) const;
@@ -76,12 +87,15 @@ class Exports {
   void OnExported(Result<SharedPiece> piece);
   void Send();
   void EndJob(Entry::State state, const std::string& refusal = {});
+  void WakeWaiting();
   void Forget(uint64_t id, Hold hold);
+  void WriteRecalled();
 
   Line& line_;
   const std::shared_ptr<Address> address_;
   std::unordered_map<uint64_t, Entry> entries_;
   std::deque<Job> jobs_;  // The first is under way.
+  std::vector<uint64_t> recalled_;
   std::unordered_map<uint64_t, Hold> leaving_;
   std::set<std::string> refusals_;
   std::vector<std::weak_ptr<Deferred>> waiting_;

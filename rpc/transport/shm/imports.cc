@@ -7,6 +7,7 @@
 #include <gdrpc/gpu/gpu_set.h>
 #include <gdrpc/gpu/shared_memory.h>
 #include <gdrpc/proto/shm.pb.h>
+#include <gdrpc/rpc/transport/shm/hub.h>
 #include <gdrpc/rpc/transport/shm/imports.h>
 
 namespace gdrpc::shm {
@@ -14,7 +15,7 @@ namespace {
 
 // These keep one peer from using up the process's mappings or addresses.
 constexpr size_t kMaxRegions = 16384;
-constexpr size_t kMaxRegionSize = 1024 * kGiB;
+constexpr size_t kMaxBytes = 4096 * kGiB;
 constexpr size_t kMaxAnswerSize = 512;
 
 }  // namespace
@@ -30,8 +31,8 @@ Region* Import::ViewFrom(const MemorySpace* space) const {
 class Imports::Mapped : public Import {
  public:
   Mapped(const Context& context, std::shared_ptr<void> keeps_socket_open)
-      : gpus_(*context.gpus),
-        total_(*context.mapped_bytes),
+      : gpus_(context.hub->gpus),
+        total_(context.hub->mapped_bytes),
         keeps_socket_open_(std::move(keeps_socket_open)) {}
   ~Mapped() {
     views.clear();
@@ -49,7 +50,6 @@ class Imports::Mapped : public Import {
   }
 
   size_t mapped = 0;
-  size_t gpus_tried = 0;
   std::function<void()> on_unmapped;
 
  private:
@@ -89,7 +89,6 @@ class Imports::Mapped : public Import {
         std::unique_ptr<Mapping> mapping = gpu->backend().NewMapping(size);
         partial_.push_back(std::make_shared<OnGpu>(OnGpu{std::move(gpu), std::move(mapping)}));
       }
-      gpus_tried = partial_.size();
     }
     Status failure(Code::kUnsupported, "it has opened no GPU");
     std::erase_if(partial_, [&](const std::shared_ptr<OnGpu>& one) {
@@ -143,11 +142,12 @@ Status Imports::OnOffer(Packet packet) {
                   offer.offset(), id);
   }
 
+  if (!gpus_at_offer_) gpus_at_offer_ = line_.context.hub->gpus.opened().size();
   if (packet.lost_fd) {
     Answer({Code::kSystemError, "it has too many open files; raise ulimit -n"});
-  } else if (complete_.size() >= kMaxRegions || growing_->size > kMaxRegionSize) {
-    Answer(Error(Code::kTooLarge, "a connection maps at most {} regions of up to {}", kMaxRegions,
-                 FormatSize(kMaxRegionSize)));
+  } else if (complete_.size() >= kMaxRegions || growing_->size > kMaxBytes - bytes_) {
+    Answer(Error(Code::kTooLarge, "a connection maps at most {} regions and {}", kMaxRegions,
+                 FormatSize(kMaxBytes)));
   } else {
     busy_ = true;
     lifeline_.RunChore(
@@ -163,9 +163,11 @@ Status Imports::OnOffer(Packet packet) {
 void Imports::Answer(const Status& status) {
   busy_ = false;
   if (!status.ok()) {
-    gpus_at_refusal_ = std::min(gpus_at_refusal_.value_or(SIZE_MAX), growing_->gpus_tried);
+    has_refused_ = true;
     growing_.reset();
   } else if (growing_->mapped == growing_->size) {
+    Take(growing_id_);
+    bytes_ += growing_->size;
     complete_[growing_id_] = std::move(growing_);
   }
   std::string_view reason = status.message().substr(0, kMaxAnswerSize);
@@ -174,13 +176,16 @@ void Imports::Answer(const Status& status) {
             reinterpret_cast<char*>(line_.Write(Notice::kAnswer, reason.size())));
 }
 
+std::shared_ptr<Imports::Mapped> Imports::Take(uint64_t id) {
+  auto node = complete_.extract(id);
+  if (node.empty()) return nullptr;
+  bytes_ -= node.mapped()->size;
+  return std::move(node.mapped());
+}
+
 void Imports::OnForget(uint64_t id) {
-  std::shared_ptr<Mapped> region;
-  if (auto node = complete_.extract(id); !node.empty()) {
-    region = std::move(node.mapped());
-  } else if (id == growing_id_ && !busy_) {
-    region = std::move(growing_);
-  }
+  std::shared_ptr<Mapped> region = Take(id);
+  if (region == nullptr && id == growing_id_ && !busy_) region = std::move(growing_);
   const auto acknowledge = [this, id] { Store64(line_.Write(Notice::kForgotten, 8), id); };
   if (region == nullptr) return acknowledge();
   region->on_unmapped = lifeline_.Bind(line_.context.environment, acknowledge);
@@ -191,9 +196,10 @@ std::shared_ptr<const Import> Imports::Find(uint64_t id) const {
   return found == complete_.end() ? nullptr : found->second;
 }
 
-void Imports::ReconsiderRefusals() {
-  if (line_.context.gpus->opened().size() == gpus_at_refusal_) return;
-  gpus_at_refusal_.reset();
+void Imports::Reconsider() {
+  if (!gpus_at_offer_ || line_.context.hub->gpus.opened().size() == gpus_at_offer_) return;
+  // An offer that is being mapped may have missed the new GPU too.
+  if (!busy_) gpus_at_offer_.reset();
   line_.Write(Notice::kReconsider, 0);
 }
 

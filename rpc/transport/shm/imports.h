@@ -35,10 +35,9 @@ class Imports {
 
   // Null if there is none. The region stays mapped while the result is held.
   std::shared_ptr<const Import> Find(uint64_t id) const;
-  // Lets the peer offer again what it was refused, if a GPU has been opened since.
-  void Reconsider() {
-    if (gpus_at_refusal_) ReconsiderRefusals();
-  }
+  bool has_refused() const { return has_refused_; }
+  // If a GPU has been opened since an offer, lets the peer make it again.
+  void Reconsider();
 
   // Once all is unmapped, the peer reads the end of the socket.
   void Close();
@@ -47,8 +46,8 @@ class Imports {
   class Mapped;
 
   std::shared_ptr<Mapped> NewMapped() const;
+  std::shared_ptr<Mapped> Take(uint64_t id);
   void Answer(const Status& status);
-  void ReconsiderRefusals();
 
   Line& line_;
   std::shared_ptr<void> keeps_socket_open_;  // Each region has a copy.
@@ -56,7 +55,9 @@ class Imports {
   std::shared_ptr<Mapped> growing_;  // It awaits more pieces,
   uint64_t growing_id_ = 0;
   bool busy_ = false;  // or a chore is adding one.
-  std::optional<size_t> gpus_at_refusal_;
+  size_t bytes_ = 0;   // In the complete ones.
+  bool has_refused_ = false;
+  std::optional<size_t> gpus_at_offer_;  // The fewest that were open.
   Lifeline lifeline_;
 };
 

@@ -2,7 +2,6 @@
 
 // What the parts of the shm transport have in common.
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 
@@ -10,10 +9,6 @@
 #include <gdrpc/butil/unique_fd.h>
 #include <gdrpc/rpc/bulk/environment.h>
 #include <gdrpc/rpc/wire/control.h>
-
-namespace gdrpc {
-class GpuSet;
-}
 
 namespace gdrpc::shm {
 
@@ -24,17 +19,17 @@ enum class Notice : uint32_t {
   kAnswer = 3,      // To the last offer: empty, or why it is refused.
   kForget = 4,      // A region's id. Its owner is about to free it.
   kForgotten = 5,   // That id, once the region is unmapped.
-  kReconsider = 6,  // Empty. The receiver has opened a GPU since it refused a region.
+  kReconsider = 6,  // Empty. The receiver has opened a GPU since it last answered.
 };
 
 // It bounds the description of one chunk.
 inline constexpr size_t kMaxNoticeSize = 8 << 20;
 
-// What a runtime lends to its shm connections. All of it outlives them and their chores.
+struct Hub;
+
 struct Context {
   Environment environment;
-  GpuSet* gpus;
-  std::atomic<uint64_t>* mapped_bytes;
+  Hub* hub;
 };
 
 // The way to the peer.

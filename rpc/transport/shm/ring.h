@@ -20,7 +20,12 @@ inline constexpr size_t kLineSize = 64;
 inline constexpr size_t kRecordHeaderSize = 8;
 inline constexpr size_t kMaxRecordSize = kRingSize / 4;
 
-// Number (32 bits), stream (8) and length (24), from the top.
+// A reader that keeps up is sent back to the ring's start after each stretch of this size, so that
+// a connection with little traffic uses little memory and cache.
+inline constexpr size_t kShortLap = 2048;
+
+// From the top: the number (32 bits), whether the lap ends here (1), stream (7) and length (24).
+inline constexpr uint64_t kEndsLap = uint64_t{1} << 31;
 inline std::atomic_ref<uint64_t> RecordHeader(Half& half, uint64_t position) {
   return std::atomic_ref(*reinterpret_cast<uint64_t*>(half.ring + position % kRingSize));
 }
@@ -28,12 +33,32 @@ constexpr size_t RecordSize(size_t length) {
   return (kRecordHeaderSize + length + kLineSize - 1) & ~(kLineSize - 1);
 }
 
+constexpr uint64_t NextLap(uint64_t position) {
+  return (position + kRingSize - 1) & ~(kRingSize - 1);
+}
+
+// Where a reader's next record will be. With no word it is never pending.
+struct NextRecord {
+  bool pending() const {
+    return word != nullptr &&
+           std::atomic_ref(*word).load(std::memory_order_relaxed) >> 32 != number;
+  }
+
+  uint64_t* word = nullptr;
+  uint32_t number = 0;
+};
+
 class RingWriter {
  public:
   explicit RingWriter(Half& half) : half_(half) {}
 
   // The reader has claimed a position that it cannot have.
   bool broken() const { return broken_; }
+
+  bool HasRoom() {
+    if (room() == 0) ReadConsumed();
+    return room() != 0 || broken_;
+  }
 
   // Moves the front of `bytes`, which is not empty, into one record. False if there is no room.
   bool Write(Stream stream, IOBuf& bytes) {
@@ -52,20 +77,31 @@ class RingWriter {
       left -= segment.size;
     }
     const std::atomic_ref<uint64_t> header = RecordHeader(half_, position_);
-    const uint64_t word = uint64_t{number_++} << 32 | uint64_t{static_cast<uint8_t>(stream)} << 24;
-    position_ += RecordSize(length);
+    uint64_t word =
+        uint64_t{number_++} << 32 | uint64_t{static_cast<uint8_t>(stream)} << 24 | length;
+    const uint64_t start = std::exchange(position_, position_ + RecordSize(length));
+    if (length == bytes.size() && start / kShortLap != position_ / kShortLap &&
+        ReaderHasReached(start)) {
+      word |= kEndsLap;
+      position_ = NextLap(position_);
+    }
     // Bytes from the last lap must not pass for the next record.
     const std::atomic_ref<uint64_t> next = RecordHeader(half_, position_);
     if (const uint64_t stale = next.load(std::memory_order_relaxed); stale >> 32 == number_) {
       next.store(~stale, std::memory_order_relaxed);
     }
-    header.store(word | length, std::memory_order_release);
+    header.store(word, std::memory_order_release);
     bytes.pop_front(length);
     return true;
   }
 
  private:
   size_t room() const { return kRingSize - (position_ - consumed_); }
+
+  bool ReaderHasReached(uint64_t position) {
+    ReadConsumed();
+    return consumed_ == position;
+  }
 
   void ReadConsumed() {
     const uint64_t consumed = half_.consumed.load(std::memory_order_acquire);
@@ -87,6 +123,11 @@ class RingReader {
   // The writer has made a record that cannot be.
   bool broken() const { return broken_; }
 
+  NextRecord next() const {
+    if (!unread_.empty()) return {};
+    return {reinterpret_cast<uint64_t*>(half_.ring + position_ % kRingSize), number_};
+  }
+
   // Whether there is a record with bytes left.
   bool Ready() {
     if (!unread_.empty()) return true;
@@ -94,10 +135,11 @@ class RingReader {
     if (word >> 32 != number_) return false;
     const size_t length = word & 0xffffff;
     const size_t offset = position_ % kRingSize;
-    stream_ = static_cast<Stream>(word >> 24 & 0xff);
-    record_size_ = RecordSize(length);
+    stream_ = static_cast<Stream>(word >> 24 & 0x7f);
+    end_ = position_ + RecordSize(length);
+    if ((word & kEndsLap) != 0) end_ = NextLap(end_);
     broken_ = length == 0 || stream_ > Stream::kBulk ||
-              record_size_ > std::min(kMaxRecordSize, kRingSize - offset);
+              RecordSize(length) > std::min(kMaxRecordSize, kRingSize - offset);
     if (!broken_) unread_ = {half_.ring + offset + kRecordHeaderSize, length};
     return !broken_;
   }
@@ -110,15 +152,15 @@ class RingReader {
     return {buffer, unread_.size()};
   }
 
-  // All but the record's last `left` bytes have been used. Returns whether the writer has been told
-  // of new room.
+  // All but the record's last `left` bytes have been used. Returns whether so much room has come
+  // free that a writer which sleeps should be woken.
   bool Consume(size_t left) {
     unread_ = unread_.last(left);
     if (left != 0) return false;
-    position_ += record_size_;
     ++number_;
+    half_.consumed.store(position_ = end_, std::memory_order_release);
     if (position_ - reported_ < kRingSize / 4) return false;
-    half_.consumed.store(reported_ = position_, std::memory_order_release);
+    reported_ = position_;
     return true;
   }
 
@@ -128,7 +170,7 @@ class RingReader {
   uint64_t reported_ = 0;
   uint32_t number_ = 1;
   Stream stream_ = Stream::kMessages;
-  size_t record_size_ = 0;
+  uint64_t end_ = 0;  // Of the record being read.
   std::span<const std::byte> unread_;
   bool broken_ = false;
 };

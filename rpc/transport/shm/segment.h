@@ -17,14 +17,17 @@ inline constexpr size_t kRingSize = 128 << 10;
 // Chunks that may be outstanding in each direction.
 inline constexpr size_t kDepth = 256;
 
-// One direction. Words that different ends write lie in different pairs of cache lines.
-struct Half {
+// One direction. Words that different ends write lie in different pairs of cache lines, and a
+// quiet connection uses only the first page.
+struct alignas(4096) Half {
   // The reader sets it before it sleeps. Whoever clears it rings the doorbell.
   alignas(128) std::atomic<uint64_t> reader_asleep;
+  // The writer sets it while the ring is too full for it. Only then does new room wake it.
+  std::atomic<uint64_t> writer_waits;
   // The reader is done with this many bytes of the ring.
   alignas(128) std::atomic<uint64_t> consumed;
-  alignas(128) std::array<std::atomic<uint64_t>, kDepth> claims;
-  alignas(4096) std::byte ring[kRingSize];
+  alignas(128) std::byte ring[kRingSize];
+  std::array<std::atomic<uint64_t>, kDepth> claims;
 };
 
 // Decides the race between the copy of a chunk and its withdrawal. Both ends swap a mark into the

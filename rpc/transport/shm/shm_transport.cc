@@ -4,6 +4,7 @@
 
 #include <gdrpc/butil/units.h>
 #include <gdrpc/gpu/gpu.h>
+#include <gdrpc/rpc/transport/shm/hub.h>
 #include <gdrpc/rpc/transport/shm/shm_transport.h>
 
 namespace gdrpc {
@@ -21,6 +22,10 @@ constexpr int kSpinsForChunks = 10;
 // A sound peer cannot make so many notices wait: each is for a chunk or a region.
 constexpr size_t kMaxUnreadNotices = 256 * kMiB;
 
+// The packets that are not offers.
+constexpr std::string_view kDoorbell = "!";
+constexpr std::string_view kClosing = ".";
+
 // Calls `visit` with each of the block's regions, which may be null.
 template <typename Visit>
 void ForEachRegion(const Block& block, Visit visit) {
@@ -37,7 +42,7 @@ Result<std::unique_ptr<ShmTransport>> ShmTransport::Start(const shm::Context& co
   std::unique_ptr<ShmTransport> transport(
       new ShmTransport(context, loop, side, std::move(segment), std::move(socket)));
   GDRPC_RETURN_IF_ERROR(loop.Watch(transport->socket(), EPOLLIN, transport.get()));
-  loop.StartPolling(transport.get());
+  transport->watch_->Wake(*transport);
   return transport;
 }
 
@@ -49,7 +54,9 @@ ShmTransport::ShmTransport(const shm::Context& context, EventLoop& loop, Side si
                  .depth = shm::kDepth,
                  .device_speedup = 256},
                 kMaxLinkedFrameBody),
+      Member((side == Side::kServer ? segment->to_server : segment->to_client).reader_asleep),
       loop_(loop),
+      watch_(context.hub->watches.Of(loop)),
       segment_(std::move(segment)),
       in_(side == Side::kServer ? segment_->to_server : segment_->to_client),
       out_(side == Side::kServer ? segment_->to_client : segment_->to_server),
@@ -66,16 +73,17 @@ ShmTransport::ShmTransport(const shm::Context& context, EventLoop& loop, Side si
       }) {}
 
 ShmTransport::~ShmTransport() {
-  loop_.StopPolling(this);
+  watch_->Remove(*this);
   loop_.Unwatch(socket(), this);
 }
 
 void ShmTransport::Close() {
   if (std::exchange(closed_, true)) return;
   for (size_t i = 0; i < sends_.size(); ++i) (void)WithdrawSend(i, 0);
-  loop_.StopPolling(this);
+  watch_->Remove(*this);
   outbox_ = {};
   line_.notices.clear();
+  (void)shm::SendPacket(socket(), kClosing);  // The socket itself stays until all is unmapped.
   copier_.Close();
   imports_.Close();
   if (!exports_.Close()) return StopLingering();
@@ -137,7 +145,7 @@ bool ShmTransport::PostSend(const IOBuf& chunk, uint32_t tag) {
 }
 
 bool ShmTransport::PostReceive(const IOBuf& chunk) {
-  if (chunk.has_device_memory()) imports_.Reconsider();
+  if (imports_.has_refused() && chunk.has_device_memory()) imports_.Reconsider();
   copier_.Post(chunk);
   return true;
 }
@@ -165,6 +173,7 @@ bool ShmTransport::ReportCopies() {
   while (!closed_) {
     const std::optional<shm::Copier::Copied> copied = copier_.TakeFinished();
     if (!copied) break;
+    if (copied->outcome.detour != Fallback::kNone) imports_.Reconsider();
     if (listener_ != nullptr)
       listener_->OnChunkCopied(copied->tag, copied->length, copied->outcome);
   }
@@ -180,7 +189,21 @@ void ShmTransport::OnGpuDone() {
 
 // Reading.
 
-bool ShmTransport::Poll() {
+shm::NextRecord ShmTransport::Awaited() const {
+  return blocked_ || copier_.has_work() ? shm::NextRecord() : reader_.next();
+}
+
+bool ShmTransport::CanSleep() {
+  return reader_.next().pending() && !copier_.has_work() && !(blocked_ && writer_.HasRoom());
+}
+
+bool ShmTransport::ExpectsPeer() const {
+  return (!sends_.empty() || copier_.busy()) &&
+         (loop_.now() - last_chunk_event_) / kSpinsForChunks <
+             line_.context.environment.options().spin;
+}
+
+bool ShmTransport::Serve() {
   bool found = ReadRing();
   // What has been read is answered before the next slice is copied, but not at its expense.
   if (copier_.has_work() && (!found || std::exchange(copy_is_due_, true))) {
@@ -191,7 +214,6 @@ bool ShmTransport::Poll() {
   }
   if (blocked_ && !closed_) found |= WriteRing();
   if (writer_.broken()) Fail(Breach("the peer has corrupted the ring's read position"));
-  if (found && asleep_ && !closed_) StayAwake();
   return found;
 }
 
@@ -206,7 +228,7 @@ bool ShmTransport::ReadRing() {
     } else if (Frame header; DeliverFrames(input, header, frames)) {
       Fail(Breach("the peer sent a chunk on the message lane"));
     }
-    if (reader_.Consume(input.size()) && !closed_) RingDoorbell();
+    if (reader_.Consume(input.size()) && !closed_) OfferRoom();
   }
   if (reader_.broken()) Fail(Breach("the peer has corrupted the ring"));
   return bytes != 0;
@@ -221,6 +243,10 @@ void ShmTransport::ReadNotices(Bytes& input) {
         outcome == FrameReader::Outcome::kBroken ? notices_.error() : OnNotice(frame);
     if (!status.ok()) Fail(status);
   }
+  CheckUnreadNotices();
+}
+
+void ShmTransport::CheckUnreadNotices() {
   if (line_.notices.size() > kMaxUnreadNotices) Fail(Breach("the peer does not read its ring"));
 }
 
@@ -246,15 +272,16 @@ Status ShmTransport::OnNotice(const Frame& frame) {
 void ShmTransport::OnFdReady(uint32_t /*epoll_events*/) {
   Result<shm::Packet> packet = shm::ReceivePacket(socket());
   if (closed_) return packet.ok() ? void() : StopLingering();
-  StayAwake();
-  if (!packet.ok()) {
+  watch_->Wake(*this);
+  if (!packet.ok() || packet->bytes == kClosing) {
     // Its last frames count. A ring's worth is all that an end which has closed can have left.
     for (size_t i = 0; i < shm::kRingSize / kFrameHeaderSize && ReadRing(); ++i) {
     }
-    return Fail(packet.status());
+    return Fail({Code::kConnectionFailed, "the peer closed the connection"});
   }
-  if (packet->bytes.size() <= 1) return;  // The doorbell.
+  if (packet->bytes.empty() || packet->bytes == kDoorbell) return;
   if (const Status status = imports_.OnOffer(*std::move(packet)); !status.ok()) Fail(status);
+  CheckUnreadNotices();
 }
 
 // Writing.
@@ -262,8 +289,10 @@ void ShmTransport::OnFdReady(uint32_t /*epoll_events*/) {
 void ShmTransport::Flush() {
   if (closed_) return;
   if (named_ != sends_.size() || copies_reported_ != copier_.finished()) WriteNotices();
+  // A chunk that has been posted may name a region that has been recalled since.
+  if (named_ == sends_.size()) exports_.WriteForgets();
   line_.flush.Withdraw();
-  if (WriteRing() || blocked_) StayAwake();
+  if (WriteRing() || blocked_) watch_->Wake(*this);
 }
 
 void ShmTransport::WriteNotices() {
@@ -280,6 +309,7 @@ void ShmTransport::WriteNotices() {
 
 // The two streams take turns. Returns whether anything was written.
 bool ShmTransport::WriteRing() {
+  const bool was_blocked = blocked_;
   bool wrote = false;
   const auto write = [&](shm::Stream stream, IOBuf& bytes) {
     if (bytes.empty()) return false;
@@ -291,12 +321,15 @@ bool ShmTransport::WriteRing() {
     more = write(shm::Stream::kBulk, line_.notices);
     more |= write(shm::Stream::kMessages, outbox_.Ready());
   }
+  if (blocked_ != was_blocked) out_.writer_waits.store(blocked_, std::memory_order_relaxed);
   if (wrote) RingDoorbell();
   return wrote;
 }
 
-// Sleeping. An end says that it sleeps and then looks once more; the other writes and then looks
-// whether it sleeps. So one of them sees the other.
+void ShmTransport::OfferRoom() {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (in_.writer_waits.load(std::memory_order_relaxed) != 0) RingDoorbell();
+}
 
 void ShmTransport::RingDoorbell() {
   std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -305,23 +338,7 @@ void ShmTransport::RingDoorbell() {
     return;
   }
   // A full socket will wake the peer anyway, and a closed one is noticed by reading.
-  (void)shm::SendPacket(socket(), "!");
-}
-
-void ShmTransport::Arm() {
-  const Duration spin = line_.context.environment.options().spin;
-  if ((!sends_.empty() || copier_.busy()) &&
-      (loop_.now() - last_chunk_event_) / kSpinsForChunks < spin) {
-    return loop_.StartPolling(this);
-  }
-  asleep_ = true;
-  in_.reader_asleep.store(1, std::memory_order_relaxed);
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-}
-
-void ShmTransport::StayAwake() {
-  if (std::exchange(asleep_, false)) in_.reader_asleep.store(0, std::memory_order_relaxed);
-  loop_.StartPolling(this);
+  (void)shm::SendPacket(socket(), kDoorbell);
 }
 
 }  // namespace gdrpc

@@ -8,6 +8,7 @@
 #include <gdrpc/rpc/transport/shm/exports.h>
 #include <gdrpc/rpc/transport/shm/imports.h>
 #include <gdrpc/rpc/transport/shm/ring.h>
+#include <gdrpc/rpc/transport/shm/watch.h>
 #include <gdrpc/rpc/transport/transport.h>
 
 namespace gdrpc {
@@ -15,7 +16,7 @@ namespace gdrpc {
 // Both lanes between two processes of one user. Frames pass through a ring in shared memory. For a
 // chunk, the ring only says where its bytes are, and the receiver copies them from there. A Unix
 // socket carries memory handles and wake-ups, and its closing ends the connection.
-class ShmTransport final : public Transport, private Poller, private FdWatcher {
+class ShmTransport final : public Transport, private shm::Watch::Member, private FdWatcher {
  public:
   enum class Side { kClient, kServer };
 
@@ -46,12 +47,15 @@ class ShmTransport final : public Transport, private Poller, private FdWatcher {
   ShmTransport(const shm::Context& context, EventLoop& loop, Side side, shm::Segment segment,
                UniqueFd socket);
 
-  bool Poll() override;
-  void Arm() override;
+  bool Serve() override;
+  shm::NextRecord Awaited() const override;
+  bool CanSleep() override;
+  bool ExpectsPeer() const override;
   void OnFdReady(uint32_t epoll_events) override;
 
   bool ReadRing();
   void ReadNotices(Bytes& input);
+  void CheckUnreadNotices();
   Status OnNotice(const Frame& frame);
   Status OnCopied(uint64_t count);
   bool ReportCopies();
@@ -59,19 +63,19 @@ class ShmTransport final : public Transport, private Poller, private FdWatcher {
 
   void WriteNotices();
   bool WriteRing();
+  void OfferRoom();
   void RingDoorbell();
-  void StayAwake();
   int socket() const { return line_.socket->get(); }
   void StopLingering();
   void CheckDrained();
 
   EventLoop& loop_;
+  const std::shared_ptr<shm::Watch> watch_;
   const shm::Segment segment_;
   shm::Half& in_;
   shm::Half& out_;
   shm::RingReader reader_;
   shm::RingWriter writer_;
-  bool asleep_ = false;
   bool blocked_ = false;  // The ring is full, and there is more to write.
   TimePoint last_chunk_event_;
 

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include <gdrpc/rpc/transport/shm/watch.h>
+
+namespace gdrpc {
+class GpuSet;
+}
+
+namespace gdrpc::shm {
+
+// What the shm connections of one runtime share. It outlives them and their chores.
+struct Hub {
+  GpuSet& gpus;
+  std::atomic<uint64_t> mapped_bytes{0};
+  Watches watches;
+};
+
+}  // namespace gdrpc::shm
