@@ -6,10 +6,10 @@
 
 #include <gdrpc/butil/block.h>
 #include <gdrpc/butil/error.h>
+#include <gdrpc/butil/host_copy.h>
 #include <gdrpc/butil/iobuf_copy.h>
 #include <gdrpc/butil/latch.h>
 #include <gdrpc/butil/memory_space.h>
-#include <gdrpc/butil/segment_cursor.h>
 
 namespace gdrpc {
 namespace {
@@ -42,15 +42,6 @@ class Join {
   MemorySpace::Done done_;
 };
 
-void CopyOnHost(const IOBuf& destination, const IOBuf& source) {
-  SegmentCursor to(destination);
-  SegmentCursor from(source);
-  while (!to.done()) {
-    const Segment target = to.Next(from.PeekSize());
-    std::memcpy(target.data, from.Next(target.size).data, target.size);
-  }
-}
-
 // Does the host-to-host share at once and sorts the rest by GPU. It empties both buffers.
 std::vector<Submission> Split(IOBuf& destination, IOBuf& source) {
   std::vector<Submission> submissions;
@@ -60,7 +51,7 @@ std::vector<Submission> Split(IOBuf& destination, IOBuf& source) {
     const size_t size = std::min(to.size, from.size);
     const Block* mover = to.block->location.on_device() ? to.block : from.block;
     if (!mover->location.on_device()) {
-      CopyOnHost(destination.cut(size), source.cut(size));
+      CopyOnHost(destination.cut(size), source.cut(size), size);
       continue;
     }
     auto found = std::find_if(submissions.begin(), submissions.end(),

@@ -7,6 +7,17 @@ namespace {
 
 using WireRuns = google::protobuf::RepeatedPtrField<wire::PartRun>;
 
+// A message whose parts are on the stack, unless there are many.
+class StackCargo {
+ public:
+  wire::Cargo& get() { return *message_; }
+
+ private:
+  alignas(8) char memory_[1024];
+  google::protobuf::Arena arena_{memory_, sizeof(memory_)};
+  wire::Cargo* message_ = google::protobuf::Arena::CreateMessage<wire::Cargo>(&arena_);
+};
+
 Status ReadRuns(const WireRuns& runs, PartList& parts) {
   for (const wire::PartRun& run : runs) {
     GDRPC_RETURN_IF_ERROR(parts.Add({run.size(), run.count(), run.device(), run.max_chunk()}));
@@ -37,7 +48,8 @@ void WriteAnnounce(const Announcement& in, wire::Announce& out) {
 }
 
 Status Read(std::string_view bytes, Cargo& cargo) {
-  wire::Cargo in;
+  StackCargo parsed;
+  wire::Cargo& in = parsed.get();
   if (!in.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
     return {Code::kInvalidArgument, "it does not parse"};
   }
@@ -60,7 +72,8 @@ Result<Cargo> Cargo::Decode(std::string_view bytes, Code failure) {
 }
 
 std::string Cargo::Encode() const {
-  wire::Cargo out;
+  StackCargo built;
+  wire::Cargo& out = built.get();
   if (message) WriteAnnounce(*message, *out.mutable_message());
   if (attachment) WriteAnnounce(*attachment, *out.mutable_attachment());
   WriteRuns(frame_parts, *out.mutable_frame_parts());

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include <gdrpc/butil/recycled.h>
 #include <gdrpc/rpc/bulk/cargo.h>
 #include <gdrpc/rpc/bulk/lane.h>
 #include <gdrpc/rpc/bulk/preparation.h>
@@ -32,7 +33,7 @@ struct Arrival {
 
 // Lands one parcel: finds or waits for its destination, has it granted or copied, and makes the
 // bytes visible to the GPU.
-class Intake {
+class Intake final : public Recycled<Intake> {
  public:
   struct Order {
     Parcel parcel;

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 
+#include <gdrpc/butil/recycled.h>
 #include <gdrpc/rpc/bulk/cargo.h>
 #include <gdrpc/rpc/bulk/lane.h>
 #include <gdrpc/rpc/bulk/preparation.h>
@@ -11,7 +12,7 @@ namespace gdrpc {
 
 // Sends a request or reply that cannot simply be written as a frame: it waits for the source, has
 // the frame written, and sees what was announced through the bulk lane.
-class Shipment {
+class Shipment final : public Recycled<Shipment> {
  public:
   struct Order {
     IOBuf message;

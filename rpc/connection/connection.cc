@@ -116,8 +116,7 @@ void Connection::SendCallFrame(Meta& meta, IOBuf& message, IOBuf& attachment, co
 void Connection::SendControlFrame(ControlType type, Bytes body, bool urgent) {
   if (failed() || terms_->stock) return;
   Outbox& outbox = transport_->outbox();
-  std::copy(body.begin(), body.end(),
-            WriteControlFrame(type, body.size(), urgent ? outbox.Urgent() : outbox.InOrder()));
+  WriteControlFrame(type, body, urgent ? outbox.Urgent() : outbox.InOrder());
   pump_.Request(loop());
 }
 

@@ -6,11 +6,11 @@
 #include <mutex>
 #include <optional>
 
+#include <gdrpc/butil/recycled.h>
 #include <gdrpc/rpc/bulk/intake.h>
 #include <gdrpc/rpc/bulk/shipment.h>
 #include <gdrpc/rpc/connection/id_table.h>
 #include <gdrpc/rpc/connection/method_table.h>
-#include <gdrpc/rpc/connection/recycled.h>
 
 namespace gdrpc {
 

@@ -5,9 +5,9 @@
 #include <optional>
 
 #include <gdrpc/butil/latch.h>
+#include <gdrpc/butil/recycled.h>
 #include <gdrpc/rpc/channel.h>
 #include <gdrpc/rpc/connection/client_call.h>
-#include <gdrpc/rpc/connection/recycled.h>
 #include <gdrpc/rpc/core/brief_lock.h>
 
 namespace gdrpc {

@@ -58,8 +58,7 @@ void Handshake::SendCall(Meta meta, const google::protobuf::MessageLite* message
 }
 
 void Handshake::SendControl(Transport& transport, ControlType type, Bytes body) {
-  std::copy(body.begin(), body.end(),
-            WriteControlFrame(type, body.size(), transport.outbox().InOrder()));
+  WriteControlFrame(type, body, transport.outbox().InOrder());
   transport.Flush();
 }
 

@@ -144,7 +144,7 @@ class Transport {
     return DeliverFrames(input, frame, budget);
   }
   bool DeliverFrames(Bytes& input, Frame& frame, size_t& budget) {
-    for (; !closed_ && budget != 0 && !input.empty(); --budget) {
+    for (; !closed_ && budget != 0; --budget) {
       const FrameReader::Outcome outcome = reader_.Next(input, frame);
       if (outcome == FrameReader::Outcome::kNeedMore) break;
       if (outcome == FrameReader::Outcome::kBroken) {

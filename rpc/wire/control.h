@@ -2,6 +2,7 @@
 
 // Control frames and chunk tags, which only gdrpc peers exchange.
 
+#include <algorithm>
 #include <cstdint>
 
 #include <gdrpc/butil/block.h>
@@ -43,6 +44,10 @@ inline std::byte* WriteControlFrame(ControlType type, size_t body_size, IOBuf& o
   std::byte* frame = IOBufAccess::Extend(out, kFrameHeaderSize + body_size);
   StoreFrameHeader(frame, FrameKind::kControl, body_size, static_cast<uint32_t>(type));
   return frame + kFrameHeaderSize;
+}
+
+inline void WriteControlFrame(ControlType type, Bytes body, IOBuf& out) {
+  std::copy(body.begin(), body.end(), WriteControlFrame(type, body.size(), out));
 }
 
 inline bool IsControl(const Frame& frame, ControlType type) {

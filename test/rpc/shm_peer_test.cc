@@ -203,7 +203,7 @@ TEST_P(ShmTest, ScribblingOverTheRingsHarmsNoOtherConnection) {
       }
     }
     peer.SendPacket(round % 2 == 0 ? "!" : Pattern(round, 1 + random() % 2000));
-    ASSERT_TRUE(Echoes(20'000, kHost, round));
+    ASSERT_TRUE(Echoes(40'000, kHost, round));
   }
   EXPECT_TRUE(Eventually([&] { return server_runtime().stats().connections == 1; }));
 }

@@ -164,9 +164,9 @@ TEST_P(ShmTest, ARegionThatItsPoolReleasesIsUnmapped) {
 TEST_P(ShmTest, HostPagesInPoolMemoryAreReadInPlace) {
   client_options.chunk_size = 20 * kKiB;  // So that chunks end within pieces, pages and layers.
   Start();
-  const IOBuf pooled = Must(client().Allocate(3 * 32 * 8192));
+  const IOBuf pooled = Must(client().Allocate(8 * 32 * 8192));
   std::vector<MemoryRange> layers;
-  for (size_t i = 0; i < 3; ++i) {
+  for (size_t i = 0; i < 8; ++i) {
     layers.push_back({pooled.slice(i * 32 * 8192, 1).part(0).data, 32 * 8192});
   }
   const Registration registration = Must(client().Register(layers));

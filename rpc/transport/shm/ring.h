@@ -69,12 +69,14 @@ class RingWriter {
     const size_t length = std::min(bytes.size(), std::min(wanted, room()) - kRecordHeaderSize);
 
     std::byte* to = half_.ring + position_ % kRingSize + kRecordHeaderSize;
-    SegmentCursor cursor(bytes);
-    for (size_t left = length; left != 0;) {
-      const gdrpc::Segment segment = cursor.Next(left);
-      std::memcpy(to, segment.data, segment.size);
-      to += segment.size;
-      left -= segment.size;
+    if (std::span<const std::byte> run; IOBufAccess::AsHostRun(bytes, run) && !run.empty()) {
+      std::memcpy(to, run.data(), length);
+    } else {
+      SegmentCursor cursor(bytes);
+      for (size_t done = 0; done != length;) {
+        const gdrpc::Segment segment = cursor.Next(length - done);
+        std::memcpy(to + std::exchange(done, done + segment.size), segment.data, segment.size);
+      }
     }
     const std::atomic_ref<uint64_t> header = RecordHeader(half_, position_);
     uint64_t word =

@@ -49,7 +49,7 @@ Result<std::unique_ptr<ShmTransport>> ShmTransport::Start(const shm::Context& co
 ShmTransport::ShmTransport(const shm::Context& context, EventLoop& loop, Side side,
                            shm::Segment segment, UniqueFd socket)
     : Transport({.kind = TransportKind::kShm,
-                 .max_attachment_in_frame = 16 * kKiB,
+                 .max_attachment_in_frame = 32 * kKiB,
                  .max_chunk_size = kGiB,
                  .depth = shm::kDepth,
                  .device_speedup = 256},
