@@ -16,10 +16,10 @@ namespace {
 constexpr size_t kLine = 64;
 // The processor's own prefetching stops at each page, and cannot know where a list's next one is.
 constexpr size_t kPrefetchDistance = 2 * kKiB;
-// A destination this large would not stay in the cache, and neither would a list's scattered pages.
-// memcpy cannot tell, since it sees only a slice or a page.
+// A destination this large would not stay in the cache, which memcpy cannot tell from a slice or a
+// page. The user's own memory, unlike a pool's recycled blocks, is seldom in it to begin with.
 constexpr size_t kUncachedSize = 8 * kMiB;
-constexpr size_t kUncachedPagesSize = kMiB;
+constexpr size_t kUncachedOutsideSize = kMiB;
 
 // Writes a whole line without first reading it into the cache.
 #ifdef __SSE2__
@@ -51,7 +51,7 @@ void Stream(std::byte* to, const std::byte* from, size_t size, const std::byte* 
 }
 
 bool IsUncached(const Block& block) {
-  return block.capacity >= (block.pages != nullptr ? kUncachedPagesSize : kUncachedSize);
+  return block.capacity >= (block.outside ? kUncachedOutsideSize : kUncachedSize);
 }
 
 }  // namespace

@@ -181,7 +181,8 @@ Result<LoadResult> RunEchoLoad(const Node& node, const Channel& channel, size_t 
 
   LoadResult result;
   PathSummary paths;
-  for (const auto length : {std::chrono::nanoseconds(0), duration}) {
+  // The first round connects and maps, and the second touches the pools' memory.
+  for (const auto length : {std::chrono::nanoseconds(0), duration / 4, duration}) {
     result = Round(channel, slots, Clock::now() + length).Run();
     for (const Slot& slot : slots) paths.Add(slot.call);
     if (result.errors != 0) break;

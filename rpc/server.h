@@ -91,13 +91,11 @@ Status Server::RunTyped(const TypedHandler<Request, Response>& handler, ServerCa
   size_t size = request.size();
   GDRPC_RETURN_IF_ERROR(Parse(request, &messages->request, Code::kBadRequest));
   GDRPC_RETURN_IF_ERROR(handler(call, messages->request, &messages->response));
-  if (call.valid()) {
-    IOBuf& response = call.response();
-    GDRPC_RETURN_IF_ERROR(Serialize(messages->response, &response));
-    size += response.size();
-  } else {
-    size += messages->response.ByteSizeLong();
-  }
+  // A handler that has deferred its call and wrongly kept these must not meet another caller's.
+  if (!call.valid()) return {};
+  IOBuf& response = call.response();
+  GDRPC_RETURN_IF_ERROR(Serialize(messages->response, &response));
+  size += response.size();
   if (size <= kLargestReused && (messages->bytes_seen += size) <= kRetiredAfter) {
     messages->response.Clear();
     spare = std::move(messages);

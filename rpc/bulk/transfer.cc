@@ -13,8 +13,13 @@ const Reach& LaneDirection::Classify(Transfer& transfer) const {
 }
 
 std::optional<Result<IOBuf>> LaneDirection::PollStaging(const IOBuf& memory) {
-  return staging_.Poll({direction_ == Direction::kSend ? MemoryRequest::Purpose::kSendStaging
-                                                       : MemoryRequest::Purpose::kReceiveStaging,
+  using Purpose = MemoryRequest::Purpose;
+  // A chunk that was granted for two GPUs, and whose source was deregistered since, is too long for
+  // the staging pools.
+  const Purpose purpose = memory.size() > context_.terms.chunk_size ? Purpose::kReplyLanding
+                          : direction_ == Direction::kSend          ? Purpose::kSendStaging
+                                                                    : Purpose::kReceiveStaging;
+  return staging_.Poll({purpose,
                         context_.transport.StagingFor(*IOBufAccess::Refs(memory).front().block),
                         memory.size(), context_.transport.traits().registrar});
 }

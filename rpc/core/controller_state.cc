@@ -34,7 +34,10 @@ inline bool ControllerState::Claim(const ChannelPtr& channel, const ResponseSlot
                                    bool blocking) {
   const std::lock_guard lock(lock_);
   if (stage_ == Stage::kInFlight) return false;
-  if (stage_ == Stage::kEnded) cancelled_.store(settled_ != nullptr, std::memory_order_relaxed);
+  // A call that starts while another thread waits for the end is cancelled too.
+  if (stage_ == Stage::kEnded || settled_ != nullptr) {
+    cancelled_.store(settled_ != nullptr, std::memory_order_relaxed);
+  }
   blocking_ = blocking;
   if (blocking) {
     ended_.Reset();
@@ -95,11 +98,12 @@ inline void ControllerState::ClearOutcome() {
                                                  const RequestView& request_view,
                                                  const ResponseSlot& slot) {
   if (!Claim(channel, slot, true)) return Busy();
-  refusal_ = Prepare(*channel, method_name, request_view);
+  const ChannelPtr keep = channel;  // Another thread may drop the last Channel meanwhile.
+  refusal_ = Prepare(*keep, method_name, request_view);
   if (refusal_.ok() && Scheduler::AnyIsCurrent()) refusal_ = WouldDeadlock();
   if (!refusal_.ok()) {
     End(refusal_);
-  } else if (!channel->loop()->Drive(this, ended_)) {
+  } else if (!keep->loop()->Drive(this, ended_)) {
     End(RuntimeGone());
   }
   // A large response is better parsed here than on the loop.

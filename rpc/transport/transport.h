@@ -138,13 +138,9 @@ class Transport {
   }
 
   // Reports the frames at the front of `input`. Stops after a chunk's header, and returns true with
-  // it in `frame`. It also stops once it has counted `budget` down to 0.
-  bool DeliverFrames(Bytes& input, Frame& frame) {
-    size_t budget = SIZE_MAX;
-    return DeliverFrames(input, frame, budget);
-  }
-  bool DeliverFrames(Bytes& input, Frame& frame, size_t& budget) {
-    for (; !closed_ && budget != 0; --budget) {
+  // it in `frame`. It also stops once at most `leave` bytes are left.
+  bool DeliverFrames(Bytes& input, Frame& frame, size_t leave = 0) {
+    while (!closed_ && input.size() > leave) {
       const FrameReader::Outcome outcome = reader_.Next(input, frame);
       if (outcome == FrameReader::Outcome::kNeedMore) break;
       if (outcome == FrameReader::Outcome::kBroken) {
@@ -155,6 +151,7 @@ class Transport {
         listener_->OnFrame(frame);
       }
     }
+    reader_.Trim();
     return false;
   }
 

@@ -48,10 +48,7 @@ bool FrameReader::ReadHeader(const std::byte* header, Frame& frame) {
 
 FrameReader::Outcome FrameReader::NextOfAnyKind(Bytes& input, Frame& frame) {
   if (held_ != 0) return Assemble(input, frame);
-  if (capacity_ > kKeptCapacity) {
-    partial_.reset();
-    capacity_ = 0;
-  }
+  Trim();
   if (input.empty()) return Outcome::kNeedMore;
   if (input.size() < kFrameHeaderSize) return Assemble(input, frame);
   if (!ReadHeader(input.data(), frame)) return Outcome::kBroken;

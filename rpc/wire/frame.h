@@ -75,6 +75,13 @@ class FrameReader {
     return TakeWholeCall(input, frame) ? Outcome::kFrame : NextOfAnyKind(input, frame);
   }
 
+  // Frees the room that a large frame took, whose body is then invalid.
+  void Trim() {
+    if (capacity_ <= kKeptCapacity || held_ != 0) return;
+    partial_.reset();
+    capacity_ = 0;
+  }
+
   // After kBroken.
   const Status& error() const { return error_; }
 

@@ -115,11 +115,12 @@ TEST_P(TransportTest, ACallSeesNothingOfTheOneBefore) {
     server.Handle<Text, Text>("test.Reuse/Act", act, {}, {.on_loop = true});
   };
   Start();
-  for (const std::string act : {"a", "fail", "", "early", "patient", "thread", "hold", "b"}) {
+  for (const std::string act : {"a", "", "fail", "early", "patient", "thread", "hold", "b"}) {
     AsyncCall call;
     if (act == "patient") call.set_timeout(kNoTimeout);
     call.request_attachment().append(act);
-    call.Start(channel(), "test.Reuse/Act", TextOf(act).SerializeAsString());
+    const std::string request = act.empty() ? "" : TextOf(act).SerializeAsString();
+    call.Start(channel(), "test.Reuse/Act", request);
     if (act == "hold") {
       const ServerCall held = calls.Take();
       call.Cancel();
@@ -129,9 +130,33 @@ TEST_P(TransportTest, ACallSeesNothingOfTheOneBefore) {
       EXPECT_FAILS(call.Wait(), Code{77});
     } else {
       ASSERT_OK(call.Wait());
-      EXPECT_EQ(call.response(), TextOf(act).SerializeAsString());
+      EXPECT_EQ(call.response(), request);
       EXPECT_EQ(Must(call.response_attachment().to_string()), act);
     }
+  }
+}
+
+TEST_P(TransportTest, DestroyingAControllerEndsAChainOfCallsThatResetIt) {
+  Start();
+  for (int round = 0; round < (slow() ? 2 : 20); ++round) {
+    auto owner = std::make_unique<Controller>();
+    Controller& call = *owner;
+    std::atomic<int> ended = 0;
+    std::atomic<bool> cancelled = false;
+    std::function<void()> next = [&] {
+      channel().Call(kEchoOnLoop, call, "", nullptr, [&](const Status& status) {
+        cancelled = !status.ok();
+        ++ended;
+        if (cancelled) return;
+        std::this_thread::yield();
+        call.Reset();
+        next();
+      });
+    };
+    next();
+    ASSERT_TRUE(Eventually([&] { return ended > round; }));
+    owner.reset();
+    EXPECT_TRUE(cancelled);
   }
 }
 

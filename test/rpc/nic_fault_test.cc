@@ -232,6 +232,15 @@ TEST_P(SimulatedNicTest, E4_TheUsualLockedMemoryLimitIsEnough) {
       << call.request_path();
 }
 
+TEST_P(SimulatedNicTest, E4_NoVerbsLibraryMeansTcp) {
+  client_options.rdma.verbs_library = "libno_such_verbs.so";
+  channel_options.transport = TransportKind::kAuto;
+  Start();
+  EXPECT_EQ(Must(channel().WaitReady()).transport, TransportKind::kTcp);
+  EXPECT_TRUE(Echoes(kMiB, kDevice));
+  EXPECT_EQ(client().stats().fallbacks["no_rdma"], 1);
+}
+
 TEST_P(SimulatedNicTest, E4_ATinyLockedMemoryLimitMeansTcp) {
   nics[1].locked_memory_limit = 64 * kKiB;
   Start();

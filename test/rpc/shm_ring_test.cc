@@ -55,12 +55,12 @@ TEST_F(ShmRing, BothStreamsArriveWholeThroughManyLaps) {
 }
 
 TEST_F(ShmRing, OldBytesThatLookLikeTheNextRecordAreNotOne) {
-  // The first record ends its lap, and the second is one line long. The third is then expected
+  // The second record ends its lap, and the third is one line long. The fourth is then expected
   // where the first had its second line.
-  const uint64_t forged = uint64_t{3} << 32 | 1;
-  std::string bytes(kShortLap, '\0');
+  const uint64_t forged = uint64_t{4} << 32 | 1;
+  std::string bytes(kShortLap / 2, '\0');
   std::memcpy(&bytes[kLineSize - kRecordHeaderSize], &forged, sizeof(forged));
-  for (const std::string& record : {bytes, std::string("x")}) {
+  for (const std::string& record : {bytes, bytes, std::string("x")}) {
     IOBuf buffer(record);
     ASSERT_TRUE(writer.Write(Stream::kMessages, buffer) && reader.Ready());
     ASSERT_EQ(Read(), record);

@@ -92,6 +92,7 @@ TEST_P(ShmTest, DeregisteringWaitsForTheReceiverAlsoAfterTheChannelHasClosed) {
 }
 
 TEST_P(ShmTest, ACallOutlivesTheMappingOfItsSource) {
+  client_options.staging_budget = 2 * kMiB;
   Start();
   const OwnMemory memory = Own(client(), 9 * kMiB, kDevice);
   Registration registration = Must(client().Register(memory.data, memory.size));

@@ -38,7 +38,6 @@ class Imports::Mapped : public Import {
     views.clear();
     partial_.clear();
     total_ -= mapped;
-    if (on_unmapped) on_unmapped();
   }
 
   Status Add(const wire::ShmOffer& offer, UniqueFd fd) {
@@ -50,7 +49,14 @@ class Imports::Mapped : public Import {
   }
 
   size_t mapped = 0;
-  std::function<void()> on_unmapped;
+  // It runs once this mapping is gone, and any earlier one of the region that a copy still held.
+  struct Farewell {
+    ~Farewell() {
+      if (say) say();
+    }
+    std::function<void()> say;
+  };
+  std::shared_ptr<Farewell> farewell = std::make_shared<Farewell>();
 
  private:
   // The members of these two go in reverse order.
@@ -134,6 +140,9 @@ Status Imports::OnOffer(Packet packet) {
     growing_->size = offer.region_size();
     growing_->on_device = on_device;
     growing_id_ = id;
+    if (const auto old = complete_.find(id); old != complete_.end()) {
+      growing_->farewell = old->second->farewell;
+    }
   }
   if (growing_ == nullptr || id != growing_id_ || id == 0 || offer.size() == 0 ||
       offer.size() > growing_->size - growing_->mapped ||
@@ -185,10 +194,10 @@ std::shared_ptr<Imports::Mapped> Imports::Take(uint64_t id) {
 
 void Imports::OnForget(uint64_t id) {
   std::shared_ptr<Mapped> region = Take(id);
-  if (region == nullptr && id == growing_id_ && !busy_) region = std::move(growing_);
+  if (growing_ != nullptr && id == growing_id_ && !busy_) region = std::move(growing_);
   const auto acknowledge = [this, id] { Store64(line_.Write(Notice::kForgotten, 8), id); };
   if (region == nullptr) return acknowledge();
-  region->on_unmapped = lifeline_.Bind(line_.context.environment, acknowledge);
+  region->farewell->say = lifeline_.Bind(line_.context.environment, acknowledge);
 }
 
 std::shared_ptr<const Import> Imports::Find(uint64_t id) const {

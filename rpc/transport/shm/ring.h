@@ -82,8 +82,9 @@ class RingWriter {
     uint64_t word =
         uint64_t{number_++} << 32 | uint64_t{static_cast<uint8_t>(stream)} << 24 | length;
     const uint64_t start = std::exchange(position_, position_ + RecordSize(length));
+    // Until the reader has come round, the only room is what lies before this record.
     if (length == bytes.size() && start / kShortLap != position_ / kShortLap &&
-        ReaderHasReached(start)) {
+        start % kRingSize >= kShortLap / 2 && ReaderHasReached(start)) {
       word |= kEndsLap;
       position_ = NextLap(position_);
     }

@@ -13,10 +13,9 @@ namespace {
 using shm::Breach;
 using shm::Notice;
 
-// After this many frames the loop gets to send their answers, so that the peer can work on those
-// while this end goes on. Without it, many calls in flight make the two ends take turns.
-constexpr size_t kFramesPerPoll = 16;
-constexpr size_t kBytesPerPoll = 8 * kKiB;
+// After this many bytes of frames the loop gets to send their answers, so that the peer can work on
+// those while this end goes on. Without it, calls in flight bunch up and the two ends take turns.
+constexpr size_t kBytesPerTurn = 2 * kKiB;
 // Waking takes about as long as a chunk, so the loop spins this many times as long for one.
 constexpr int kSpinsForChunks = 10;
 // A sound peer cannot make so many notices wait: each is for a chunk or a region.
@@ -218,16 +217,18 @@ bool ShmTransport::Serve() {
 }
 
 bool ShmTransport::ReadRing() {
-  size_t frames = kFramesPerPoll;
   size_t bytes = 0;
-  while (!closed_ && frames != 0 && bytes < kBytesPerPoll && reader_.Ready()) {
+  while (!closed_ && bytes < kBytesPerTurn && reader_.Ready()) {
     Bytes input = reader_.CopyTo(loop_.scratch().data());
-    bytes += input.size();
+    const size_t size = input.size();
+    // What is left is copied again, so a long record is taken in a few steps.
+    const size_t leave = size - std::min(size, std::max(kBytesPerTurn - bytes, size / 4));
     if (reader_.stream() == shm::Stream::kBulk) {
       ReadNotices(input);
-    } else if (Frame header; DeliverFrames(input, header, frames)) {
+    } else if (Frame header; DeliverFrames(input, header, leave)) {
       Fail(Breach("the peer sent a chunk on the message lane"));
     }
+    bytes += size - input.size();
     if (reader_.Consume(input.size()) && !closed_) OfferRoom();
   }
   if (reader_.broken()) Fail(Breach("the peer has corrupted the ring"));
@@ -337,8 +338,8 @@ void ShmTransport::RingDoorbell() {
       out_.reader_asleep.exchange(0) == 0) {
     return;
   }
-  // A full socket will wake the peer anyway, and a closed one is noticed by reading.
-  (void)shm::SendPacket(socket(), kDoorbell);
+  // A full socket will wake the peer anyway. After a failure the next write tries again.
+  if (!shm::SendPacket(socket(), kDoorbell).ok()) out_.reader_asleep.store(1);
 }
 
 }  // namespace gdrpc

@@ -27,12 +27,12 @@ void Watch::Remove(Member& member) {
   entries_.pop_back();
 }
 
-// Returns after one member, so that its answers leave before the next is served.
 bool Watch::Poll() {
   if (loop_.now() >= next_review_) {
     next_review_ = loop_.now() + kReviewInterval;
     PutToSleep(loop_.now() - kReviewInterval);
   }
+  std::shared_ptr<Watch> keep;
   for (size_t left = entries_.size(); left != 0 && !entries_.empty(); --left) {
     if (next_ >= entries_.size()) next_ = 0;
     const Entry& entry = entries_[next_++];
@@ -42,9 +42,12 @@ bool Watch::Poll() {
     if (member.index_ != Member::kUnwatched) {
       entries_[member.index_] = {member.Awaited(), &member, loop_.now()};
     }
-    return true;
+    if (left == 1) return true;
+    // Its answers leave before the next is served. The tasks may destroy any member.
+    if (keep == nullptr) keep = shared_from_this();
+    loop_.RunDue(loop_.now());
   }
-  return false;
+  return keep != nullptr;
 }
 
 void Watch::Arm() {

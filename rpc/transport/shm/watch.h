@@ -16,7 +16,7 @@ namespace gdrpc::shm {
 //
 // To sleep, an end sets its flag and then looks once more. Its peer writes and then looks at the
 // flag. So one of them sees the other.
-class Watch final : private Poller {
+class Watch final : public std::enable_shared_from_this<Watch>, private Poller {
  public:
   class Member {
    public:
