@@ -126,6 +126,9 @@ TEST_P(TransportTest, ACallSeesNothingOfTheOneBefore) {
       call.Cancel();
       EXPECT_FAILS(call.Wait(), Code::kCancelled);
       EXPECT_TRUE(Eventually([&] { return held.caller_left(); }));
+    } else if (act.empty()) {
+      // The required field of the request before it would let it pass.
+      EXPECT_FAILS(call.Wait(), Code::kBadRequest, "required fields");
     } else if (act == "fail") {
       EXPECT_FAILS(call.Wait(), Code{77});
     } else {
