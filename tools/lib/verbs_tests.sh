@@ -22,6 +22,7 @@ done
 
 step "The programs"
 for script in "$lib"/../../test/example/*_test.sh; do
+  grep -q '^test_SoftRoce()' "$script" || continue
   "$script" "$build" SoftRoce || failures+=("${script##*/}")
 done
 
