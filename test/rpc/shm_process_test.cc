@@ -56,8 +56,8 @@ TEST_P(ShmProcessTest, M12_AnIdleReceiverUnmapsWhatADeadSenderLeft) {
   EXPECT_TRUE(Eventually([&] { return Must(device.FreeMemory()) >= free_memory + size; }));
 }
 
-// Each call is cancelled at a random moment, and its source is overwritten as soon as it has ended.
-// The peer counts the requests that reached its handler with any byte but their own.
+// Each call is cancelled at a random moment, and its source is overwritten, from the end, as it
+// ends. The peer counts the requests that reached its handler with any byte but their own.
 TEST_P(ShmProcessTest, C1_NoCopyThatRacesACancelDeliversLaterBytes) {
   using Clock = std::chrono::steady_clock;
   Start();
@@ -65,7 +65,7 @@ TEST_P(ShmProcessTest, C1_NoCopyThatRacesACancelDeliversLaterBytes) {
   channel() = client().Connect(peer.ReadLine(), channel_options);
   std::mt19937_64 random(1);
   for (const Location location : {kHost, kDevice}) {
-    const IOBuf source = Must(client().Allocate(600 * kKiB, location));
+    const IOBuf source = Must(client().Allocate(128 * kKiB, location));
     const std::string original = Pattern(source.size(), source.size());
     const std::string overwritten(source.size(), 'x');
     // The delay grows after a cancel that was in time and shrinks after one that was not, so it
@@ -73,16 +73,22 @@ TEST_P(ShmProcessTest, C1_NoCopyThatRacesACancelDeliversLaterBytes) {
     std::chrono::duration<double> delay = 100us;
     int withheld = 0;
     int delivered = 0;
-    for (int round = 0; round < 400 || withheld < 20 || delivered < 20; ++round) {
+    for (int round = 0; round < (real_gpu() ? 400 : 4000) || withheld < 20 || delivered < 20;
+         ++round) {
       ASSERT_OK(IOBuf(source).copy_from(original.data(), original.size()));
-      AsyncCall call;
+      Inbox<Status> outcome;
+      Controller call;
       call.request_attachment() = source;
-      call.Start(channel(), kCheck);
+      channel().Call(kCheck, call, "", nullptr, [&](const Status& status) {
+        // The peer is still copying at most the end.
+        EXPECT_OK(IOBuf(source).copy_from(overwritten.data(), 64, source.size() - 64));
+        EXPECT_OK(IOBuf(source).copy_from(overwritten.data(), overwritten.size()));
+        outcome.Put(status);
+      });
       const auto end = Clock::now() + delay * std::uniform_real_distribution(0.5, 1.5)(random);
-      while (Clock::now() < end && !call.ended()) std::this_thread::yield();
+      while (Clock::now() < end && outcome.size() == 0) std::this_thread::yield();
       call.Cancel();
-      const Status status = call.Wait();
-      ASSERT_OK(IOBuf(source).copy_from(overwritten.data(), overwritten.size()));
+      const Status status = outcome.Take();
       ASSERT_TRUE(status.ok() || Failed(status, Code::kCancelled)) << status;
       ++(call.handler_may_have_run() ? delivered : withheld);
       delay *= call.handler_may_have_run() ? 0.9 : 1.1;

@@ -292,11 +292,21 @@ TEST_P(ShmTest, APageListIsOneSubmission) {
 // The receiver's copy has been queued when the sender cancels and refills the source.
 TEST_P(ShmTest, C1_ACopyThatLosesToACancelIsDiscarded) {
   if (!emulated()) GTEST_SKIP() << "only the emulated device can hold up a copy";
+  // On the loop, so that the cancel which follows cannot keep it from running.
+  add_methods = [this](Server& server) {
+    const auto never = [](ServerCall&) {
+      ADD_FAILURE() << "the handler was given the refilled bytes";
+      return Status();
+    };
+    server.Handle("test.Race/Put", never,
+                  [this](Placement placement) { placements.Put(std::move(placement)); },
+                  {.on_loop = true});
+  };
   Start();
   const IOBuf source = Fill(Must(client().Allocate(kMiB, kDevice)), 8);
   AsyncCall call;
   call.request_attachment() = source;
-  call.Start(channel(), kPlace);
+  call.Start(channel(), "test.Race/Put");
   Placement placement = placements.Take();
   Gate copy = Emulation(server_runtime()).HoldNextCopy();
   Inbox<Status> failures;
@@ -313,8 +323,7 @@ TEST_P(ShmTest, C1_ACopyThatLosesToACancelIsDiscarded) {
   GpuOf(server_runtime()).Drain();
   frozen.Open();
   EXPECT_FAILS(failures.Take(), Code::kCancelled);
-  ASSERT_TRUE(Echoes(kMiB, kDevice));
-  EXPECT_EQ(calls.size(), 0);
+  EXPECT_TRUE(Echoes(kMiB, kDevice));
 }
 
 // A slow GPU is no fault of the peer's, so it outlasts the grace and costs no other call.
