@@ -93,7 +93,7 @@ class [[nodiscard]] Result {
            !std::is_same_v<std::decay_t<U>, Result>)
       // NOLINTNEXTLINE(google-explicit-constructor,bugprone-forwarding-reference-overload)
       Result(U&& value)
-      : value_(std::forward<U>(value)) {}
+      : value_(std::in_place, std::forward<U>(value)) {}
 
   Result(Status failure)  // NOLINT(google-explicit-constructor)
       : status_(failure.ok() ? Status(Code::kInternal, "a result has no value and no error")

@@ -98,7 +98,8 @@ inline void ControllerState::ClearOutcome() {
                                                  const RequestView& request_view,
                                                  const ResponseSlot& slot) {
   if (!Claim(channel, slot, true)) return Busy();
-  const ChannelPtr keep = channel;  // Another thread may drop the last Channel meanwhile.
+  // Another thread may drop the last Channel meanwhile.
+  const ChannelPtr keep = channel;  // NOLINT(performance-unnecessary-copy-initialization)
   refusal_ = Prepare(*keep, method_name, request_view);
   if (refusal_.ok() && Scheduler::AnyIsCurrent()) refusal_ = WouldDeadlock();
   if (!refusal_.ok()) {

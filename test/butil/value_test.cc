@@ -54,7 +54,13 @@ TEST(Result, MacrosPassOnTheFirstFailure) {
   EXPECT_FAILS(Add(-1, 2, {Code::kStopping, "first"}), Code::kStopping, "first");
 }
 
-TEST(Result, IsNeverOkWithoutAValue) { EXPECT_FAILS(Result<int>(Status()), Code::kInternal); }
+TEST(Result, IsNeverOkWithoutAValue) {
+  EXPECT_FAILS(Result<int>(Status()), Code::kInternal);
+  Result<std::optional<int>> nothing = std::nullopt;
+  ASSERT_OK(nothing);
+  *nothing = 1;
+  EXPECT_EQ(Must(Result<std::optional<int>>(nothing)), 1);
+}
 
 TEST(Units, ReadsSizesAsPeopleTypeThem) {
   const std::pair<const char*, size_t> cases[] = {
