@@ -39,7 +39,7 @@ TEST_F(ShmRing, BothStreamsArriveWholeThroughManyLaps) {
     const size_t size = random() % (size_t{1} << random() % 17) + 1;
     // The writer and the reader are ahead by turns.
     if (random() % 4 < (step / 200 % 2 == 0 ? 3 : 1)) {
-      const std::string_view more = std::string_view(sent[stream]).substr(queued[stream], size);
+      const std::string_view more = std::string_view{sent[stream]}.substr(queued[stream], size);
       waiting[stream].append(more);
       queued[stream] += more.size();
       if (waiting[stream].empty()) continue;
