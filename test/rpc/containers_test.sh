@@ -35,7 +35,7 @@ start_containers() {
 # another name.
 contained_client() {
   # shellcheck disable=SC2016 # The inner shell expands these.
-  nsenter --target $holder --net unshare --pid --fork --mount \
+  nsenter --target "$holder" --net unshare --pid --fork --mount \
     sh -c 'mount --bind "$0/sockets" "$0/mount" && exec "$@"' "$scratch" \
     "$bin/echo_client" --server="$address" --size=3M --count=2 "$@" >"$out" 2>"$err"
 }
