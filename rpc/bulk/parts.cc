@@ -3,6 +3,7 @@
 
 #include <gdrpc/butil/block.h>
 #include <gdrpc/butil/error.h>
+#include <gdrpc/gpu/region_memory.h>
 #include <gdrpc/rpc/bulk/parts.h>
 #include <gdrpc/rpc/transport/transport.h>
 
@@ -12,7 +13,7 @@ namespace {
 // Far above any limit that can be set, and far enough below 2^64 that no sum overflows.
 constexpr size_t kMaxTotalSize = size_t{1} << 56;
 
-size_t Padded(size_t size) { return (size + IOBuf::kAlignment - 1) & ~(IOBuf::kAlignment - 1); }
+size_t Padded(size_t size) { return RoundUp(size, IOBuf::kAlignment); }
 
 }  // namespace
 

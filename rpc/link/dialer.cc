@@ -24,9 +24,8 @@ void Append(std::string& list, std::string_view item) {
 }  // namespace
 
 Dialer::Dialer(const LinkContext& context, HostPort server, TransportKind transport, Done done)
-    : Handshake(context, server.ToString()),
+    : Handshake(context, server.ToString(), transport),
       server_(std::move(server)),
-      transport_(transport),
       done_(std::move(done)),
       probe_timer_([this] {
         PairFailed(Error(Code::kRdmaFailed, "a message got no answer within {}",
@@ -114,8 +113,8 @@ void Dialer::OnFdReady(uint32_t /*epoll_events*/) {
   request.set_nonce(call_id_);
   Introduce(*request.mutable_client());
   request.add_bulk_methods(wire::BULK_METHOD_CHUNKS);
-  request.set_wants_rdma(Wants(TransportKind::kRdma));
-  if (Wants(TransportKind::kShm)) request.set_shm_machine(shm::MachineId());
+  request.set_wants_rdma(Allows(TransportKind::kRdma));
+  if (Allows(TransportKind::kShm)) request.set_shm_machine(shm::MachineId());
   Call(kOpenMethod, request);
 }
 
@@ -145,7 +144,7 @@ void Dialer::OnOpened(const CallFrame& reply) {
   wire::OpenResponse& offer = *offer_;
   terms_.why_no_shm.clear();
   if (reply.meta.error_code != 0 || !ParseFrameMessage(reply, offer) || offer.nonce() != call_id_) {
-    if (!Wants(TransportKind::kTcp)) {
+    if (!Allows(TransportKind::kTcp)) {
       return Finish(Error(Code::kPathUnavailable,
                           "{} was demanded, but {} is a stock brpc server, served over TCP only",
                           transport_ == TransportKind::kShm ? "shm" : "RDMA", server_.ToString()));
@@ -159,7 +158,7 @@ void Dialer::OnOpened(const CallFrame& reply) {
     return AddressFailed({Code::kUnreachable, "the server chose terms that were not offered"});
   }
   if (const Status status = Meet(offer.server()); !status.ok()) return AddressFailed(status);
-  if (!Wants(TransportKind::kShm)) return TryRdma();
+  if (!Allows(TransportKind::kShm)) return TryRdma();
   if (const Status status = TryShm(); !status.ok()) ShmFailed(status.message());
 }
 
@@ -207,7 +206,7 @@ void Dialer::ShmFailed(std::string_view why) {
 
 void Dialer::TryRdma() {
   step_ = Step::kWorking;
-  if (offer_->nics().empty() || !Wants(TransportKind::kRdma)) {
+  if (offer_->nics().empty() || !Allows(TransportKind::kRdma)) {
     return SettleForTcp("at the server, " + Printable(offer_->why_no_nics()));
   }
   lifeline_.RunChore(

@@ -41,9 +41,6 @@ class Dialer final : public Handshake, private FdWatcher {
   void AddressFailed(const Status& why);
 
   void Call(std::string_view method, const google::protobuf::MessageLite& request);
-  bool Wants(TransportKind kind) const {
-    return transport_ == TransportKind::kAuto || transport_ == kind;
-  }
   void OnOpened(const CallFrame& reply);
   Status TryShm();
   void OnShmAnswer(const CallFrame& reply);
@@ -69,7 +66,6 @@ class Dialer final : public Handshake, private FdWatcher {
   void OnTimer() override;
 
   const HostPort server_;
-  const TransportKind transport_;
   const Done done_;
   Step step_ = Step::kConnecting;
 

@@ -54,7 +54,7 @@ bool Greeter::Open(const CallFrame& call) {
   step_ = Step::kWorking;
   same_machine_ = request.has_shm_machine() && request.shm_machine() == shm::MachineId();
   StartTimer(options().connect_timeout);
-  if (!Offers(TransportKind::kRdma) || !request.wants_rdma()) {
+  if (!Allows(TransportKind::kRdma) || !request.wants_rdma()) {
     Offer(id, Withheld());
     return true;
   }
@@ -88,7 +88,7 @@ void Greeter::Offer(uint64_t id, Result<std::vector<rdma::Route>> routes) {
   response.set_same_machine(same_machine_);
   if (same_machine_) {
     const uint64_t number = RandomId();
-    const Status listening = Offers(TransportKind::kShm)
+    const Status listening = Allows(TransportKind::kShm)
                                  ? shm_listener_.Open(number, options().shm_socket_folder)
                                  : Withheld();
     if (listening.ok()) response.set_shm_listener(number);

@@ -20,7 +20,7 @@ class Greeter final : public Handshake {
   // After Start succeeds, `done` runs once unless the greeter is cancelled. It must use
   // DestroyLater.
   Greeter(const LinkContext& context, std::string peer, TransportKind transport, Done done)
-      : Handshake(context, std::move(peer)), transport_(transport), done_(std::move(done)) {}
+      : Handshake(context, std::move(peer), transport), done_(std::move(done)) {}
 
   Status Start(UniqueFd socket) { return StartTcp(std::move(socket)); }
 
@@ -29,9 +29,6 @@ class Greeter final : public Handshake {
 
   bool Open(const CallFrame& call);
   void Offer(uint64_t id, Result<std::vector<rdma::Route>> routes);
-  bool Offers(TransportKind kind) const {
-    return transport_ == TransportKind::kAuto || transport_ == kind;
-  }
   Status Withheld() const;
   Status TryShm(const CallFrame& call);
   void TryRdma(const CallFrame& call);
@@ -46,7 +43,6 @@ class Greeter final : public Handshake {
   void OnTrialFailed(const Status& why) override;
   void OnTimer() override;
 
-  const TransportKind transport_;
   const Done done_;
   Step step_ = Step::kNew;
   std::vector<rdma::Route> routes_;

@@ -19,8 +19,10 @@ bool ParseFrameMessage(const CallFrame& frame, google::protobuf::MessageLite& me
          message.ParseFromArray(frame.message.data(), static_cast<int>(frame.message.size()));
 }
 
-Handshake::Handshake(const LinkContext& context, std::string peer)
-    : context_(context), terms_{std::move(peer)}, timer_([this] { OnTimer(); }) {}
+Handshake::Handshake(const LinkContext& context, std::string peer, TransportKind transport)
+    : context_(context), transport_(transport), terms_{std::move(peer)}, timer_([this] {
+        OnTimer();
+      }) {}
 
 void Handshake::StartTimer(Duration delay) {
   timer_.Start(*context_.loop, After(context_.loop->now(), delay));

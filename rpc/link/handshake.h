@@ -63,7 +63,7 @@ class Handshake {
   void Cancel();
 
  protected:
-  Handshake(const LinkContext& context, std::string peer);
+  Handshake(const LinkContext& context, std::string peer, TransportKind transport);
   virtual ~Handshake() = default;
 
   virtual void OnTcpFrame(const Frame& frame) = 0;
@@ -73,6 +73,9 @@ class Handshake {
   virtual void OnTimer() = 0;
 
   const RuntimeOptions& options() const { return context_.environment.options(); }
+  bool Allows(TransportKind kind) const {
+    return transport_ == TransportKind::kAuto || transport_ == kind;
+  }
   void StartTimer(Duration delay);
 
   Status StartTcp(UniqueFd socket);
@@ -97,6 +100,7 @@ class Handshake {
   Result<Link> TakeTrialLink();
 
   const LinkContext context_;
+  const TransportKind transport_;  // As this end's options have it.
   std::unique_ptr<TcpTransport> tcp_;
   std::unique_ptr<Transport> trial_;
   LinkTerms terms_;

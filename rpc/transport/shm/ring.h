@@ -10,6 +10,7 @@
 #include <span>
 
 #include <gdrpc/butil/segment_cursor.h>
+#include <gdrpc/gpu/region_memory.h>
 #include <gdrpc/rpc/transport/shm/segment.h>
 
 namespace gdrpc::shm {
@@ -30,12 +31,10 @@ inline std::atomic_ref<uint64_t> RecordHeader(Half& half, uint64_t position) {
   return std::atomic_ref(*reinterpret_cast<uint64_t*>(half.ring + position % kRingSize));
 }
 constexpr size_t RecordSize(size_t length) {
-  return (kRecordHeaderSize + length + kLineSize - 1) & ~(kLineSize - 1);
+  return RoundUp(kRecordHeaderSize + length, kLineSize);
 }
 
-constexpr uint64_t NextLap(uint64_t position) {
-  return (position + kRingSize - 1) & ~(kRingSize - 1);
-}
+constexpr uint64_t NextLap(uint64_t position) { return RoundUp(position, kRingSize); }
 
 // Where a reader's next record will be. With no word it is never pending.
 struct NextRecord {

@@ -1,14 +1,13 @@
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 
 #include <cerrno>
 
 #include <gdrpc/butil/error.h>
 #include <gdrpc/butil/units.h>
+#include <gdrpc/gpu/shared_memory.h>
 #include <gdrpc/rpc/transport/shm/segment.h>
 
 namespace gdrpc::shm {
@@ -41,10 +40,8 @@ Result<UniqueFd> CreateSegmentFile() {
 Result<Segment> MapSegment(int file) {
   const int seals = fcntl(file, F_GET_SEALS);
   struct stat about {};
-  struct statfs system {};
   if (seals < 0 || (seals & kSeals) != kSeals || fstat(file, &about) != 0 ||
-      about.st_size != sizeof(Halves) || fstatfs(file, &system) != 0 ||
-      system.f_type == HUGETLBFS_MAGIC) {
+      about.st_size != sizeof(Halves) || !CheckSharedFile(file, 0, sizeof(Halves)).ok()) {
     return Error(Code::kBadRequest, "the rings are not in a sealed memfd of {} bytes",
                  sizeof(Halves));
   }
